@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.20)
 project(engine LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -34,7 +34,6 @@ include(cmake/optional.cmake)
 
 # Every .pyx is one extension module.
 file(GLOB_RECURSE modules RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS engine/*.pyx adapters/*.pyx)
-file(GLOB_RECURSE declarations CONFIGURE_DEPENDS engine/*.pxd)
 list(REMOVE_ITEM modules ${left_out} "")
 foreach(source IN LISTS modules)
   string(REGEX REPLACE "^adapters/" "engine/" installed "${source}")
@@ -44,10 +43,11 @@ foreach(source IN LISTS modules)
   set(generated "${PROJECT_BINARY_DIR}/${target}.cpp")
   add_custom_command(
     OUTPUT "${generated}"
-    COMMAND Python::Interpreter -m cython --cplus -3 --warning-errors -I "${PROJECT_SOURCE_DIR}"
+    COMMAND Python::Interpreter -m cython --cplus -3 --depfile --warning-errors -I "${PROJECT_SOURCE_DIR}"
             -X cdivision=True,auto_pickle=False,binding=False --module-name ${target}
             "${PROJECT_SOURCE_DIR}/${source}" -o "${generated}"
-    DEPENDS "${source}" ${declarations}
+    DEPENDS "${source}"
+    DEPFILE "${generated}.dep"
     VERBATIM)
   Python_add_library(${target} MODULE WITH_SOABI "${generated}")
   set_target_properties(${target} PROPERTIES

@@ -75,6 +75,7 @@ class Settings:
     chunk_bytes: int = _setting(0, integer(0, 1 << 26), shared=True)
     deterministic: bool = _setting(False, _flag)
     fusion_threshold: int = _setting(128 << 20, integer(0, 1 << 62), shared=True)
+    gpu_half_sums: bool = _setting(False, _flag)
     host_id: str = _setting("", str)
     peer_timeout: float = _setting(30.0, _seconds)
     simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))

@@ -11,6 +11,7 @@ from support.reference import DTYPES, FLOATS, assert_same, ops_for, reduce, samp
 SHAPES = [(), (0,), (3, 0, 2), (1,), (7, 5), (13, 161)]
 TINY = {"ENGINE_CHUNK_BYTES": 320, "ENGINE_CACHE_CAPACITY": 3}  # so that small tensors reach the edge cases
 SMALL = {"ENGINE_CHUNK_BYTES": 6000, "ENGINE_CACHE_CAPACITY": 3}
+WINDOWS = {"ENGINE_CHUNK_BYTES": 30_000}
 EXACT = {"ENGINE_DETERMINISTIC": 1}
 JOBS = {
     "shm-1": ("shm", 1, {}),
@@ -29,6 +30,12 @@ JOBS = {
     "gloo-uneven-small": ("gloo", "abacb", SMALL),
     "mpich-uneven-exact": ("mpich", "aab", EXACT),
     "openmpi-2x2-small": ("openmpi", "abba", SMALL),
+    "nccl-1": ("nccl", 1, {}),
+    "nccl-2": ("nccl", 2, {}),
+    "nccl-2-small-exact": ("nccl", 2, WINDOWS | EXACT),
+    "nccl-3-hosts-small": ("nccl", 3, WINDOWS | {"each": lambda rank: {"NCCL_HOSTID": rank}}),
+    "rccl-3-small": ("rccl", 3, WINDOWS),
+    "staged-2-small": ("staged", 2, WINDOWS),
 }
 
 

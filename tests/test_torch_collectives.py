@@ -116,7 +116,7 @@ def test_refusals(trio):
             (torch.ones(2, 2).to_mkldnn(), ValueError, "layout"),
             (torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), ValueError, "nested"),
             (torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), ValueError, "quantized"),
-            (torch.ones(2, device="meta"), ValueError, "only CPU tensors"),
+            (torch.ones(2, device="meta"), ValueError, "only CPU, CUDA and ROCm"),
             (torch.ones(2).to(torch.float8_e5m2), ValueError, "dtype"),
             (torch.ones(1).expand(3), ValueError, "share memory"),
             (freed, ValueError, "no memory"),

@@ -8,9 +8,10 @@ from libcpp.vector cimport vector
 from engine.backends._reduction cimport DType
 from engine.backends._views cimport Axis, View
 from engine.core._deferred cimport Deferred
+from engine.core._dlpack cimport DL_CUDA
 from engine.core._handles cimport Handle
 from engine.core._kernels cimport itemsize_of
-from engine.core._layouts cimport Arrays, Layout, set_ndim
+from engine.core._layouts cimport NO_STREAM, Arrays, Layout, set_ndim
 
 from engine.core._kernels import DTYPES
 from engine.core._messages import label
@@ -45,12 +46,12 @@ cdef extern from "adapters/mxnet/api.hpp" namespace "engine::mxnet" nogil:
 
 cdef enum:
     CPU = 1
-    GPU = 2
     CPU_PRIORITIZED = 3  # the one kind of operation whose priority MXNet heeds
 
 
 cdef Api api
 cdef int version = 0
+cdef int gpu_type = 2  # of a context
 cdef object array_type, error_type
 # By MXNet's code.
 cdef list dtype_codes = [
@@ -89,13 +90,16 @@ def memory_of(array):
 
 def check_usable(array):
     cdef Array handle = handle_of(array)
-    cdef int storage_type = 0, device_type = 0, device_id = 0
+    cdef int storage_type = 0
     check(api.storage_type(handle, &storage_type))
     if storage_type:
         raise ValueError(f"the array's storage type is {array.stype!r}; use tostype('default')")
-    check(api.context(handle, &device_type, &device_id))
-    if device_type == GPU:
-        raise ValueError(f"the array is on gpu({device_id}), and only CPU arrays are supported")
+
+
+def take_for_gpu(int context_type):
+    """For tests, since a build without CUDA has no GPU arrays."""
+    global gpu_type
+    gpu_type = context_type
 
 
 cdef class Descriptions(Arrays):
@@ -103,14 +107,21 @@ cdef class Descriptions(Arrays):
 
     cdef public bint ready
 
+    def stream(self, array, gpu):
+        """MXNet starts an operation of the CPU once its streams have finished the inputs, and takes its end
+        to mean that the outputs are finished. So the engine waits for the GPU, and the program does not."""
+        return NO_STREAM
+
     cdef object describe(self, object array, bint in_place, Layout* layout):
         cdef Array handle = handle_of(array)
-        cdef int code = 0, i
+        cdef int code = 0, context_type = 0, i
         check_usable(array)
         cdef tuple shape = array.shape
         set_ndim(layout, len(shape))
         check(api.dtype(handle, &code))
         layout.dtype = <DType><int>dtype_codes[code]
+        check(api.context(handle, &context_type, &layout.device_number))
+        layout.device_type = DL_CUDA if context_type == gpu_type else 0
         layout.read_only = False
         layout.data = NULL
         cdef int64_t stride = itemsize_of(layout.dtype)

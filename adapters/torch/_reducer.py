@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from engine.core._runtime import Average
+from engine.torch._streams import Producers
 from engine.torch._transfers import DenseTransfer, Options, SparseTransfer
 from engine.training._ledger import ABSENT, DENSE, Ledger, Transfer, split_evenly
 from engine.training._naming import keyed
@@ -47,6 +48,7 @@ class Reducer:
         self._sharers: list[weakref.WeakSet[Reducer]] = []
         self._indices: dict[int, int] = {}  # by id
         self._hooks: dict[int, RemovableHandle] = {}
+        self._producers = Producers()
         self._lost: str | None = None  # the key of a parameter that a newer optimizer took over
         weakref.finalize(self, _remove_hooks, self._hooks)
 
@@ -107,6 +109,7 @@ class Reducer:
 
     def send(self, name: str, indices: Sequence[int], forms: Sequence[int]) -> Transfer:
         parameters = {index: self._parameters[index] for index in indices}
+        self._producers.wait_for(indices)
         if max(forms) > DENSE:
             if len(indices) > 1:
                 key = self.ledger.key(indices[forms.index(max(forms))])
@@ -141,9 +144,11 @@ class Reducer:
     def _hook(self, index: int) -> None:
         reference = weakref.ref(self)  # parameters must not keep a discarded optimizer at work
 
-        def on_gradient(_: torch.Tensor) -> None:
+        def on_gradient(parameter: torch.Tensor) -> None:
             if (reducer := reference()) is not None:
                 reducer.passes_seen += 1
+                if parameter.is_cuda:
+                    reducer._producers.note(index, parameter.get_device())
                 if len(reducer._sharers[index]) == 1:
                     reducer.ledger.record_pass(index, reducer)
 

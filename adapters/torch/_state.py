@@ -64,6 +64,7 @@ class _Placeholder:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: int  # among the optimizer's, since each rank has GPUs of its own
 
 
 def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
@@ -85,24 +86,26 @@ def broadcast_optimizer_state(
     """Give every rank the state and hyper-parameters of `root_rank`. No weight moves; `model` is unused."""
     is_root = _calls.checked_root(root_rank, process_set) == rank()
     tensors: list[torch.Tensor] = []
+    groups = [group["params"] for group in optimizer.param_groups]
+    devices = list(dict.fromkeys([torch.device("cpu"), *(each.device for group in groups for each in group)]))
 
     def set_aside(tensor: torch.Tensor) -> Any:
         if tensor.layout is not torch.strided:
-            return tensor
-        tensors.append(tensor.detach())
-        return _Placeholder(tuple(tensor.shape), tensor.dtype)
+            return tensor.cpu()  # or unpickling would put it on the root's GPU
+        tensors.append(tensor.detach() if tensor.device in devices else tensor.detach().cpu())
+        return _Placeholder(tuple(tensor.shape), tensor.dtype, devices.index(tensors[-1].device))
 
     def make_room(placeholder: _Placeholder) -> torch.Tensor:
-        tensors.append(torch.empty(placeholder.shape, dtype=placeholder.dtype, device="cpu"))
+        tensors.append(torch.empty(placeholder.shape, dtype=placeholder.dtype, device=devices[placeholder.device]))
         return tensors[-1]
 
-    shapes = [[tuple(each.shape) for each in group["params"]] for group in optimizer.param_groups]
+    shapes = [[(tuple(each.shape), devices.index(each.device)) for each in group] for group in groups]
     all_shapes = allgather_object(shapes, "#optimizer parameters", process_set)
     root_shapes = all_shapes[process_set.ranks.index(root_rank)]
     if odd := [each for each, own in zip(process_set.ranks, all_shapes, strict=True) if own != root_shapes]:
         raise MismatchError(
             f"broadcast_optimizer_state: the parameter groups of {list_ranks(odd)} differ from those of "
-            f"rank {root_rank} in number or in shapes"
+            f"rank {root_rank} in number or in shapes, or in their devices"
         )
 
     outline = _replace(optimizer.state_dict(), torch.Tensor, set_aside) if is_root else None
@@ -137,4 +140,4 @@ def _undo_casts(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> Non
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             for key, value in loaded["state"].get(number, {}).items():
                 if isinstance(value, torch.Tensor):
-                    optimizer.state[parameter][key] = value
+                    optimizer.state[parameter][key] = value.to(optimizer.state[parameter][key].device)

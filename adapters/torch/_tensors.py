@@ -1,5 +1,6 @@
 """How the engine sees and makes PyTorch's tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ class Tensors(Arrays):
     def export(self, array: Any, in_place: bool) -> object:
         if not isinstance(array, torch.Tensor):
             raise TypeError(f"expected a torch.Tensor, not {type(array).__name__}")
-        if array.layout is not torch.strided or not array.is_cpu or array.is_nested or array.is_quantized:
+        if array.layout is not torch.strided or not _is_reachable(array) or array.is_nested or array.is_quantized:
             raise ValueError(_why_unusable(array))
         # These views change their values' signs as they are read, which DLPack does not show.
         if array.is_neg() or array.is_conj():
@@ -36,13 +37,28 @@ class Tensors(Arrays):
         # Resizing to the same size allocates nothing and, unlike view(), gives a tensor with no base.
         return torch.frombuffer(memory, dtype=like.dtype).resize_(shape)
 
+    def stream(self, array: Any, gpu: int) -> int:
+        return current_stream(gpu)
+
     def splits(self, rows: list[int]) -> torch.Tensor:
         return torch.tensor(rows, dtype=getattr(torch, splits_dtype(rows)), device="cpu")
 
 
+def _public_current_stream(gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+# The private function makes no Stream object, which would cost more than the rest of a call.
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+
+
+def _is_reachable(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda  # ROCm's too
+
+
 def _why_unusable(tensor: torch.Tensor) -> str:
-    if not tensor.is_cpu:
-        return f"the tensor is on {tensor.device}, and only CPU tensors are supported"
+    if not _is_reachable(tensor):
+        return f"the tensor is on {tensor.device}, and only CPU, CUDA and ROCm tensors are supported"
     if tensor.is_nested or tensor.is_quantized:
         return "nested and quantized tensors are not supported"
     return f"the tensor's layout is {tensor.layout}; use to_dense(), or sparse_allreduce_async()"

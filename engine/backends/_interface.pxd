@@ -17,7 +17,7 @@ cdef enum Status:
 
 
 cpdef enum Fate:
-    PRESENT, DIED, LEFT, BROKE, UNREACHABLE
+    PRESENT, DIED, LEFT, BROKE, UNREACHABLE, LOST_NCCL
 
 
 cdef struct Loss:
@@ -41,6 +41,7 @@ cdef struct Message:
 cdef cppclass Operation:
     Kind kind
     Reduction reduction
+    int64_t itemsize
     int root  # within the set
     vector[Stream] sends
     vector[Stream] receives

@@ -15,6 +15,7 @@ class Fate(IntEnum):
     LEFT = 2
     BROKE = 3
     UNREACHABLE = 4
+    LOST_NCCL = 5
 
 class Backend:
     @property

@@ -8,29 +8,6 @@ cdef enum:
     SCRATCH_BYTES = 65536  # strided data passes through this much stack at a time
 
 
-# The rest of a segment, from some offset on.
-cdef struct Run:
-    const View* view
-    int64_t first
-    int64_t bytes
-    char* data  # NULL unless the bytes lie contiguous in memory
-
-
-cdef inline Run run_at(Stream* stream, int64_t offset, int64_t limit) noexcept nogil:
-    cdef const Segment* segment = &stream.segments[stream.recent]
-    cdef Run run
-    while offset >= segment.end:
-        segment += 1
-    while offset < segment.start:
-        segment -= 1
-    stream.recent = segment - stream.segments.data()
-    run.view = segment.view
-    run.first = segment.first + offset - segment.start
-    run.bytes = min(limit, segment.end - offset)
-    run.data = run.view.data + run.first if run.view.data != NULL and run.view.axes.empty() else NULL
-    return run
-
-
 cdef char* address_in_stream(Stream* stream, int64_t offset, int64_t bytes) noexcept nogil:
     """NULL unless the range lies contiguous in memory."""
     if not 0 < bytes <= stream.bytes - offset:

@@ -254,6 +254,6 @@ cdef const View* find_rider(Announcer self, const uint64_t* words, uint32_t coun
         request = deref(self.by_turn.begin()).second
     else:
         return NULL
-    if request.kind != ALLREDUCE or request.tensors.size() != 1:
+    if request.kind != ALLREDUCE or request.tensors.size() != 1 or request.on_gpu:
         return NULL
     return &request.tensors[0].input if request.tensors[0].input.bytes <= self.record_limit else NULL

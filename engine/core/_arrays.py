@@ -1,11 +1,12 @@
 """NumPy, buffer-protocol and DLPack arrays, as the core sees and makes them."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy
 
-from engine.core._layouts import Arrays
+from engine.core._layouts import UNKNOWN_STREAM, Arrays, is_gpu
 
 
 def splits_dtype(rows: list[int]) -> str:
@@ -23,7 +24,7 @@ def _numpy_dtype(name: str) -> Any:
 
 
 class NumpyArrays(Arrays):
-    """Takes NumPy, buffer-protocol and DLPack arrays. New results are NumPy's."""
+    """Takes NumPy, buffer-protocol and DLPack arrays. New results are NumPy's, or CuPy's for CuPy's."""
 
     def export(self, array: Any, in_place: bool) -> object:
         if isinstance(array, numpy.ndarray | numpy.generic):
@@ -35,6 +36,8 @@ class NumpyArrays(Arrays):
                 return array.view(numpy.uint16), "bfloat16"
             raise ValueError(f"the tensor's dtype ({array.dtype}) is not supported")
         try:
+            if _is_cupy(array):
+                return array.__dlpack__(stream=-1)  # which asks it not to order any streams
             if hasattr(array, "__dlpack__"):
                 return _capsule(array, in_place)
             return memoryview(array)
@@ -46,10 +49,18 @@ class NumpyArrays(Arrays):
             ) from None
 
     def empty(self, like: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+        if _is_cupy(like):
+            with like.device:
+                return sys.modules["cupy"].empty(shape, like.dtype)
         return numpy.empty(shape, _numpy_dtype(dtype))
 
     def adopt(self, memory: Any, like: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         return numpy.ndarray(shape, _numpy_dtype(dtype), memory)
+
+    def stream(self, array: Any, gpu: int) -> int:
+        if array is not None and not _is_cupy(array):
+            return UNKNOWN_STREAM
+        return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
     def splits(self, rows: list[int]) -> Any:
         return numpy.array(rows, splits_dtype(rows))
@@ -58,7 +69,16 @@ class NumpyArrays(Arrays):
 NUMPY_ARRAYS = NumpyArrays()
 
 
+def _is_cupy(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def _capsule(array: Any, in_place: bool) -> object:
+    if not in_place and hasattr(array, "__dlpack_device__") and is_gpu(array.__dlpack_device__()[0]):
+        raise TypeError(
+            f"a new {type(array).__name__} cannot be made on the GPU; use a call that works in place, "
+            "the framework's adapter, or cupy.from_dlpack()"
+        )
     if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export it with the wrong sign
         raise ValueError("the tensor is a lazily negated view; use resolve_neg()")
     try:

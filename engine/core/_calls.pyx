@@ -15,6 +15,7 @@ from engine.core._handles cimport Handle, Port
 from engine.core._kernels cimport itemsize_of, make_reduction
 from engine.core._layouts cimport Arrays, Layout, check_writable
 from engine.core._memory cimport prefer_huge_pages
+from engine.core._ordering cimport mark_inputs, put_on_gpu
 from engine.core._request cimport Tensor
 from engine.core._signature cimport Head, encode_head, encode_tensor, form_of, rows_vary
 
@@ -152,6 +153,8 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
         elif head.kind != <int>BARRIER:
             handle.request.tensors.resize(1)
             handle.output = add_tensor(handle, &handle.request.tensors[0], head, flags, tensors, splits)
+        if handle.request.on_gpu:
+            mark_inputs(&handle.request, port.lane.gpus)
     except (TypeError, ValueError) as error:
         error.args = (f"{label(head.kind, handle.grouped, name)}: {error}",)
         raise
@@ -198,6 +201,7 @@ cdef int add_group(Handle handle, Head head, int flags, tensors, splits) except 
 cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, array, splits):
     """Returns the tensor's part of `handle.output`."""
     cdef Layout layout
+    layout.device_type = 0
     handle.hold(handle.arrays.describe(array, handle.request.in_place, &layout))
     if handle.arrays.owner is not None:
         handle.hold(handle.arrays.owner(array))
@@ -205,7 +209,12 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
         check_reduction(head, &layout)
     if layout.ndim == 0 and head.kind != <int>ALLREDUCE and head.kind != <int>BROADCAST:
         raise ValueError("the tensor has no first dimension to split or join along; reshape it to (1,)")
-    encode_tensor(&handle.request.signature, layout.dtype, layout.axes, layout.ndim)
+    if layout.device_type:
+        if handle.port.progress.halted:  # as in a forked child, which must leave the driver alone
+            raise handle.port.progress.error()
+        stream = handle.arrays.stream(array, layout.device_number)
+        put_on_gpu(&handle.request, tensor, handle.port.lane.gpus, &layout, stream)
+    encode_tensor(&handle.request.signature, layout.dtype, tensor.place, layout.axes, layout.ndim)
     set_view(&tensor.input, &layout)
 
     if flags & IS_IN_PLACE:
@@ -223,7 +232,8 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     output = handle.arrays.empty(array, DTYPES[<int>layout.dtype], tuple(shape))
     handle.hold(handle.arrays.describe(output, True, &layout))
     set_view(&tensor.output, &layout)
-    prefer_huge_pages(tensor.output.data, tensor.output.bytes)
+    if not tensor.place:
+        prefer_huge_pages(tensor.output.data, tensor.output.bytes)
     return output
 
 

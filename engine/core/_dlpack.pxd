@@ -6,8 +6,11 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef enum:
     DL_CPU = 1
+    DL_CUDA = 2
     DL_CUDA_HOST = 3
+    DL_ROCM = 10
     DL_ROCM_HOST = 11
+    DL_CUDA_MANAGED = 13
 
     DL_INT = 0
     DL_UINT = 1

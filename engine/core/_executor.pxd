@@ -1,3 +1,4 @@
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -5,12 +6,14 @@ from engine.backends._interface cimport Backend, Operation
 from engine.backends._views cimport View
 from engine.core._announcement cimport Announcement
 from engine.core._fusion cimport Batch
+from engine.core._gpus cimport Gpus
 from engine.core._planner cimport Plan
 from engine.core._request cimport Request
 
 
 cdef class Executor:
     cdef Backend backend
+    cdef Gpus gpus
     cdef vector[int] ranks  # global
     cdef int64_t fusion_threshold
     cdef int simd_level
@@ -21,6 +24,7 @@ cdef class Executor:
     cdef int batch_count
     cdef int batch_index
     cdef Operation operation
+    cdef PyObject* gpu  # the back end that has the operation, unless that is the CPU's
     cdef View absent  # stands in for the tensors of a rank that has joined
     cdef vector[const char*] payloads
 

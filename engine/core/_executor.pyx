@@ -2,6 +2,7 @@
 
 cimport cython
 
+from engine.backends._gpu cimport Fence, GpuBackend, shared
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER, Kind
 from engine.backends._reduction cimport ReduceOp
 from engine.backends._streams cimport Contributions, empty_streams, extend_stream, reduce_stream
@@ -16,8 +17,9 @@ from engine.core._signature cimport Extent, rows_vary
 
 @cython.final
 cdef class Executor:
-    def __cinit__(self, Backend backend, list ranks, int64_t fusion_threshold, int simd_level):
+    def __cinit__(self, Backend backend, Gpus gpus, list ranks, int64_t fusion_threshold, int simd_level):
         self.backend = backend
+        self.gpus = gpus
         self.ranks = ranks
         self.fusion_threshold = fusion_threshold
         self.simd_level = simd_level
@@ -45,7 +47,7 @@ cdef class Executor:
         return start_batch(self)
 
     cdef int advance(self) except -1 nogil:
-        cdef int status = self.backend.advance()
+        cdef int status = self.backend.advance() if self.gpu == NULL else (<Backend>self.gpu).advance()
         if status != <int>DONE:
             return status
         cdef Batch* batch = &self.batches[self.batch_index]
@@ -54,14 +56,17 @@ cdef class Executor:
         if self.counting:
             self.counting = False
             lay_out_counted(self, batch)
-            self.backend.start(&self.operation)
+            start_operation(self, batch)
             return MOVED
         for part in batch.parts:
             request = self.requests[0][part.step]
             if request != NULL:
+                if self.gpu != NULL:
+                    request.tensors[part.tensor].done = shared((<GpuBackend>self.gpu).latest)
                 request.unfinished -= 1
                 if request.unfinished == 0:
                     complete(self, part.step)
+        self.gpu = NULL
         self.batch_index += 1
         start_batch(self)
         return MOVED
@@ -93,7 +98,26 @@ cdef int start_batch(Executor self) except -1 nogil:
     else:
         lay_out_whole(self, batch)
     self.operations += 1
-    return self.backend.start(&self.operation)
+    return start_operation(self, batch)
+
+
+cdef int start_operation(Executor self, Batch* batch) except -1 nogil:
+    if self.counting or not batch.place:
+        return self.backend.start(&self.operation)
+    cdef Fence* followed = NULL
+    cdef bint awaited = False
+    cdef Request* request
+    cdef Part part
+    self.gpu = self.gpus.backend(batch.place)
+    for part in batch.parts:
+        request = self.requests[0][part.step]
+        if request != NULL:
+            awaited |= request.awaited
+            if request.tensors[part.tensor].ready != NULL and request.tensors[part.tensor].ready != followed:
+                followed = request.tensors[part.tensor].ready
+                (<GpuBackend>self.gpu).follow(followed)
+    (<GpuBackend>self.gpu).awaited = awaited
+    return (<Backend>self.gpu).start(&self.operation)
 
 
 cdef int reduce_payloads(Executor self, const Announcement* announcements) except -1 nogil:
@@ -124,6 +148,7 @@ cdef Operation* new_operation(Executor self, Kind kind, const Batch* batch) exce
     cdef Operation* op = &self.operation
     cdef int size = self.backend.size, rank
     op.kind = kind
+    op.itemsize = itemsize_of(batch.dtype)
     op.longest = 0
     empty_streams(&op.sends, size if kind == ALLTOALL or kind == REDUCESCATTER else 1)
     empty_streams(&op.receives, size if kind == ALLTOALL or kind == ALLGATHER else 1)
@@ -221,7 +246,10 @@ cdef int lay_out_counted(Executor self, Batch* batch) except -1 nogil:
             extend_stream(&op.receives[sender], &tensor.output, first, tensor.rows[sender] * row_bytes)
             first += tensor.rows[sender] * row_bytes
         # Without memory the data is thrown away, so that the other ranks still get theirs.
-        tensor.allocated = allocate(first)
+        if batch.place:
+            tensor.allocated = (<GpuBackend>self.gpus.backend(batch.place)).allocate(first)
+        else:
+            tensor.allocated = allocate(first)
         self.requests[0][batch.parts[index].step].out_of_memory |= tensor.allocated == NULL
         set_contiguous(&tensor.output, tensor.allocated, first, itemsize_of(batch.dtype))
 

@@ -1,8 +1,13 @@
 """Horovod's questions about how it was built, and what the job is using."""
 
+from typing import TYPE_CHECKING
+
 from engine.backends.gloo import _loading
 from engine.core import _runtime
 from engine.net import _mpi
+
+if TYPE_CHECKING:
+    from engine.backends.nccl._platform import Platform
 
 
 def mpi_built() -> bool:
@@ -15,16 +20,24 @@ def gloo_built() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version code, or 0."""
-    return 0
+    """The version code of the NCCL or RCCL that GPU tensors would go through, or 0."""
+    return next((each.nccl_version for each in _gpu_platforms().values() if each.nccl_version), 0)
 
 
 def cuda_built() -> bool:
-    return False
+    """Whether NVIDIA's driver is installed. Asking does not start it."""
+    return "cuda" in _gpu_platforms()
 
 
 def rocm_built() -> bool:
-    return False
+    """Whether AMD's HIP runtime is installed. Asking does not start it."""
+    return "rocm" in _gpu_platforms()
+
+
+def _gpu_platforms() -> "dict[str, Platform]":
+    from engine.backends.nccl._platform import installed_platforms
+
+    return installed_platforms()
 
 
 def ddl_built() -> bool:

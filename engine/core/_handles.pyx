@@ -6,6 +6,7 @@ from libc.stdlib cimport free
 
 from engine.backends._interface cimport ALLTOALL, BARRIER, JOIN
 from engine.core._memory cimport Memory
+from engine.core._ordering cimport free_on_gpu, order_results, retain, take_received
 from engine.core._request cimport Claim, Refusal, Tensor
 from engine.core._signature cimport NAMED_FORMS, fields_of, form_of, rows_vary, set_turn_key
 
@@ -42,7 +43,10 @@ cdef class Handle:
     def __dealloc__(self):
         cdef size_t i
         for i in range(self.request.tensors.size()):
-            free(self.request.tensors[i].allocated)
+            if self.request.tensors[i].place:
+                free_on_gpu(&self.request.tensors[i])
+            else:
+                free(self.request.tensors[i].allocated)
         for i in range(self.held.size()):
             Py_XDECREF(self.held[i])
 
@@ -137,8 +141,14 @@ cdef int forget_abandoned() except -1:
     over = [handle for handle in abandoned if is_over(handle)]
     abandoned[:] = [handle for handle in abandoned if handle not in over]
     for handle in over:
-        handle.release_name()
+        let_go(handle)
     return 0
+
+
+cdef inline int let_go(Handle handle) except -1:
+    if handle.request.on_gpu:
+        retain(handle, &handle.request, handle.port.lane.gpus)
+    return handle.release_name()
 
 
 cdef object refusal_error(Handle handle, Refusal* refusal):
@@ -155,23 +165,28 @@ cdef object refusal_error(Handle handle, Refusal* refusal):
 cdef object received(Handle handle, size_t index):
     """Make an array of the memory that the engine allocated."""
     cdef Tensor* tensor = &handle.request.tensors[index]
-    cdef Memory memory = Memory()
-    memory.data, memory.bytes = tensor.allocated, tensor.output.bytes
-    tensor.allocated = NULL
+    cdef Memory memory
     like, dtype, trailing = handle.output[index] if handle.grouped else handle.output
     rows = <list>tensor.rows
     shape = (sum(rows), *trailing)
-    if memory.bytes:
+    if tensor.output.bytes and not tensor.place:
+        memory = Memory()
+        memory.data, memory.bytes = tensor.allocated, tensor.output.bytes
+        tensor.allocated = NULL
         array = handle.arrays.adopt(memory, like, dtype, shape)
     else:
         array = handle.arrays.empty(like, dtype, shape)
+        if tensor.place:
+            take_received(tensor, handle.arrays, array)
     return (array, handle.arrays.splits(rows)) if handle.request.kind == ALLTOALL else array
 
 
 cdef object finish(Handle handle):
     cdef Request* request = &handle.request
-    handle.release_name()
+    let_go(handle)
     error = handle.error()
+    if request.on_gpu and request.done:
+        order_results(request, handle.port.lane.gpus, handle.arrays)
     if error is not None:
         raise error
     if request.kind == JOIN:

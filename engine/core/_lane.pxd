@@ -4,12 +4,14 @@ from engine.backends._interface cimport Backend, Message
 from engine.backends._sync cimport load, replace
 from engine.core._announcer cimport Announcer
 from engine.core._executor cimport Executor
+from engine.core._gpus cimport Gpus
 from engine.core._planner cimport Planner
 from engine.core._request cimport Request
 
 
 cdef class Lane:
     cdef Backend backend
+    cdef Gpus gpus
     cdef Planner planner
     cdef Announcer announcer
     cdef Executor executor
@@ -21,6 +23,9 @@ cdef class Lane:
 
     cdef int advance(self) except -1 nogil
     cdef int drain_inbox(self) except -1 nogil
+    cdef bint waits_for_gpu(self) noexcept nogil
+    cdef bint owes_gpu_work(self) noexcept nogil
+    cdef int close(self, bint unused) except -1
 
 
 cdef inline void push(Lane lane, Request* request) noexcept nogil:

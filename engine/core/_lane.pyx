@@ -2,6 +2,7 @@
 
 cimport cython
 
+from engine.backends._gpu cimport GpuBackend
 from engine.backends._interface cimport BLOCKED, IDLE, MOVED, Fabric
 from engine.backends._sync cimport exchange, release, store
 
@@ -13,7 +14,7 @@ cdef class Lane:
     """It never blocks, so one thread can serve overlapping process sets in any order."""
 
     @staticmethod
-    def open(Fabric fabric, list ranks, settings):
+    def open(Fabric fabric, list ranks, settings, bint on_one_machine):
         """Every rank calls this for every set, in one order. Ranks outside the set get None."""
         cdef Lane lane = Lane()
         lane.planner = Planner(len(ranks), settings.cache_capacity)
@@ -22,7 +23,10 @@ cdef class Lane:
         if lane.backend is None:
             return None
         lane.announcer.sends_payloads = not lane.backend.forbids_payloads
-        lane.executor = Executor(lane.backend, ranks, settings.fusion_threshold, LEVELS.index(settings.simd))
+        lane.gpus = Gpus(lane.backend, ranks, settings, on_one_machine)
+        lane.executor = Executor(
+            lane.backend, lane.gpus, ranks, settings.fusion_threshold, LEVELS.index(settings.simd)
+        )
         lane.messages.resize(len(ranks))
         return lane
 
@@ -31,6 +35,18 @@ cdef class Lane:
             "rounds": self.rounds, "hits": self.hits, "misses": self.misses,
             "operations": self.executor.operations,
         }
+
+    cdef bint waits_for_gpu(self) noexcept nogil:
+        """Then no bell will ring, and a peer that has left may well have done its part."""
+        return self.executor.gpu != NULL and not (<GpuBackend>self.executor.gpu).needs_host
+
+    cdef bint owes_gpu_work(self) noexcept nogil:
+        """Whether a peer's GPU may wait for this rank's, now or after the round that it has posted for."""
+        return self.gpus.end and (self.posted or self.executor.plan != NULL or self.gpus.are_at_work())
+
+    cdef int close(self, bint unused) except -1:
+        self.gpus.close()
+        return self.backend.close(unused)
 
     cdef int drain_inbox(self) except -1 nogil:
         cdef Request* reversed_ = NULL

@@ -3,8 +3,16 @@ from engine.backends._views cimport MAX_DIMENSIONS, Axis
 from engine.core._dlpack cimport DLExchangeTable
 
 
+# What `Arrays.stream` says where the host must wait for the result.
+cpdef enum:
+    NO_STREAM = -1  # the framework starts the request when its tensors are ready
+    UNKNOWN_STREAM = -2  # the export has ordered the default stream after it
+
+
 cdef struct Layout:
     char* data
+    int device_type  # DLPack's, if it is a GPU's; else 0
+    int device_number
     DType dtype
     bint read_only
     int ndim

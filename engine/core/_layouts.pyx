@@ -11,8 +11,8 @@ from libc.string cimport strchr, strcmp
 
 from engine.backends._reduction cimport BFLOAT16, BOOL, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, INT8
 from engine.core._dlpack cimport (
-    DL_BFLOAT, DL_BOOL, DL_COMPLEX, DL_COPIED, DL_CPU, DL_CUDA_HOST, DL_FLOAT, DL_INT, DL_READ_ONLY,
-    DL_ROCM_HOST, DL_UINT, DLTensor, DLVersionedTensor,
+    DL_BFLOAT, DL_BOOL, DL_COMPLEX, DL_COPIED, DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, DL_FLOAT,
+    DL_INT, DL_READ_ONLY, DL_ROCM, DL_ROCM_HOST, DL_UINT, DLTensor, DLVersionedTensor,
 )
 from engine.core._kernels cimport itemsize_of
 
@@ -51,7 +51,7 @@ cdef class Arrays:
         """Something that shows the array's memory, or an error that says why nothing can.
 
         That is an object with the buffer protocol, a DLPack capsule, or a pair of one of those and
-        the name of the dtype that it really has.
+        the name of the dtype that it really has. DLPack's device type and number may follow those.
         """
         raise NotImplementedError
 
@@ -63,6 +63,13 @@ cdef class Arrays:
         """The same over a buffer, which is not empty, without copying it."""
         raise NotImplementedError
 
+    def stream(self, array, gpu):
+        """The address of this thread's stream on that GPU, or NO_STREAM or UNKNOWN_STREAM.
+
+        `array` is None when the result is taken of arrays that had an address.
+        """
+        raise NotImplementedError
+
     def splits(self, rows):
         """The rows that an alltoall received from each rank, as an array."""
         raise NotImplementedError
@@ -71,10 +78,11 @@ cdef class Arrays:
         """Fill in `layout`, and return the object that keeps it valid."""
         cdef DLTensor tensor
         layout.read_only = False
+        layout.device_type = 0
         if type(array) in self.plain_types:
             if self.table.describe(<PyObject*>array, &tensor):
                 PyErr_Clear()  # `export` has better words for it
-            elif tensor.device_type == DL_CPU and tensor.code != DL_COMPLEX and not self.is_negated(array):
+            elif is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX and not self.is_negated(array):
                 read_dlpack(&tensor, layout)
                 return array
         return read_exported(self.export(array, in_place), layout)
@@ -87,9 +95,11 @@ cdef object read_exported(object exported, Layout* layout):
     elif PyCapsule_CheckExact(exported):
         read_capsule(exported, layout)
     else:
-        array, dtype = exported
+        array, dtype, *device = exported
         exported = read_exported(array, layout)
         layout.dtype = <DType><int>DTYPES.index(dtype)
+        if device:
+            layout.device_type, layout.device_number = device
     return exported
 
 
@@ -128,12 +138,22 @@ cdef object unsupported(str dtype):
     return ValueError(f"the tensor's dtype ({dtype}) is not supported; use one of {', '.join(DTYPES)}")
 
 
+cpdef inline bint is_gpu(int device_type) noexcept:
+    return device_type in (DL_CUDA, DL_CUDA_MANAGED, DL_ROCM)
+
+
+cdef inline bint is_reachable(int device_type) noexcept:
+    return device_type in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST) or is_gpu(device_type)
+
+
 cdef int read_dlpack(const DLTensor* tensor, Layout* layout) except -1:
-    if tensor.device_type not in (DL_CPU, DL_CUDA_HOST, DL_ROCM_HOST):
+    if not is_reachable(tensor.device_type):
         raise ValueError(
-            f"the tensor is not in CPU memory (DLPack device type {tensor.device_type}), "
-            "and only CPU tensors are supported"
+            f"the tensor is on a device of DLPack type {tensor.device_type}, "
+            "and only CPU, CUDA and ROCm tensors are supported"
         )
+    if is_gpu(tensor.device_type):
+        layout.device_type, layout.device_number = tensor.device_type, tensor.device_id
     cdef int dtype = dtype_of(tensor.code, tensor.bits), i
     if dtype < 0 or tensor.lanes != 1:
         raise unsupported(f"DLPack type code {tensor.code}, {tensor.bits * tensor.lanes} bits")

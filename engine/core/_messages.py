@@ -11,6 +11,7 @@ _FATES = {
     Fate.LEFT: "has left the job while it was still needed (it exited, raised, or called shutdown())",
     Fate.BROKE: "has failed inside the engine (its own error says why)",
     Fate.UNREACHABLE: "cannot be reached (it is gone, or the network has failed)",
+    Fate.LOST_NCCL: "has had an error from NCCL",
 }
 _MOST_DIFFERENCES = 4
 
@@ -26,10 +27,9 @@ def label(kind: int, grouped: bool, name: str | None) -> str:
     return f"{collective} {name!r}" if name else f"unnamed {collective}"
 
 
-def loss_error(fate: Fate, rank: int) -> PeerError:
-    return PeerError(
-        f"rank {rank} {_FATES[fate]}; no operation can complete until init() is called again", rank
-    )
+def loss_error(fate: Fate, rank: int, detail: str = "") -> PeerError:
+    what = f"{_FATES[fate]} ({detail})" if detail else _FATES[fate]
+    return PeerError(f"rank {rank} {what}; no operation can complete until init() is called again", rank)
 
 
 def joined_error(request: str, ranks: Sequence[int]) -> MismatchError:
@@ -37,6 +37,12 @@ def joined_error(request: str, ranks: Sequence[int]) -> MismatchError:
         f"{request} needs every rank, but {list_ranks(ranks)} called join(); "
         "only allreduce and barrier go on without a rank that has joined"
     )
+
+
+def _place(place: int) -> str:
+    if place < 2:
+        return "a GPU" if place else "the CPU"
+    return f"another GPU (its number {place}, in the order in which it has used them)"
 
 
 def _aspects(signature: dict[str, Any]) -> dict[str, str]:
@@ -50,8 +56,9 @@ def _aspects(signature: dict[str, Any]) -> dict[str, str]:
         "prescale_factor": repr(signature["prescale"]),
         "postscale_factor": repr(signature["postscale"]),
     }
-    for index, (dtype, shape) in enumerate(signature["tensors"]):
+    for index, (dtype, shape, place) in enumerate(signature["tensors"]):
         which = f" of tensor {index}" if signature["grouped"] else ""
+        aspects[f"device{which}"] = _place(place)
         aspects[f"dtype{which}"] = dtype
         aspects[f"shape{which}"] = str(tuple(shape)).replace("None", "any")
     return aspects

@@ -31,6 +31,8 @@ cdef class Progress:
     cdef uint32_t work_bell  # the background thread sleeps here while it is not needed
     cdef int engaged  # whether any lane was, at the last turn
     cdef int stopping
+    cdef int gpus_at_work  # any lane's were, at the last turn; the background thread then keeps watch
+    cdef int polls_gpu  # any lane waited for a GPU, at the last turn
 
     cdef int halted  # once set, no request is touched again
     cdef Loss loss

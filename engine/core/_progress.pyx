@@ -7,14 +7,16 @@ waits. Whoever stops driving with work left wakes whoever may take over.
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.stdio cimport fprintf, stderr
 from posix.time cimport nanosleep, timespec
 
-from engine.backends._interface cimport BLOCKED, BROKE, MOVED, PRESENT
+from engine.backends._interface cimport BLOCKED, BROKE, LEFT, LOST_NCCL, MOVED, PRESENT
 from engine.backends._sync cimport (
     add, bell_arm, bell_ring, bell_sleep, cpu_relax, exchange, load, monotonic_ns, release, sched_yield,
     store,
 )
 from engine.core._lane cimport push
+from engine.core._ordering cimport release_soon
 from engine.core._signature cimport is_unnamed
 
 from engine._errors import EngineError
@@ -25,6 +27,8 @@ cdef enum:
     US = 1000
     MS = 1000 * US
     CHECK_NS = 100 * MS  # between looks for dead peers and, in a caller, for signals
+    WATCH_NS = 20 * MS  # between looks at GPUs that are at work
+    DRAIN_NS = 2000 * MS  # for the GPUs to let go of the tensors after an abort
     OVERDUE_NS = 1000 * MS
     MOVES_PER_CLOCK_READ = 16
 
@@ -72,15 +76,21 @@ cdef class Progress:
         try:
             self.borrowed_lanes.erase(self.borrowed_lanes.begin() + <int>self.lanes.index(lane))
             self.lanes.remove(lane)
-            lane.backend.close(True)
+            lane.close(True)
         finally:
             unlock(self)
 
     def in_flight(self, Lane lane):
         lock(self)
-        count = lane.submitted - lane.executor.completed
+        count = lane.submitted - lane.executor.completed or lane.gpus.are_at_work()
         unlock(self)
         return count
+
+    def gpus_are_at_work(self, Lane lane):
+        lock(self)
+        at_work = not self.halted and lane.gpus.are_at_work()
+        unlock(self)
+        return bool(at_work)
 
     @property
     def has_halted(self):
@@ -90,13 +100,16 @@ cdef class Progress:
         """Fail what is in flight, close the lanes, and let the background thread end."""
         cdef Lane lane
         lock(self)
-        halt_for(self, "the engine was shut down before the operation completed")
+        cdef bint deserts = any([lane.owes_gpu_work() for lane in self.lanes])
+        if deserts and not self.halted:  # a peer that waits in a kernel cannot see that it has left
+            self.fabric.report(Loss(LEFT, self.fabric.rank))
+        halt_for(self, "the engine was shut down before the operation completed", deserts)
         unlock(self)
         call_back_all(self)
         store[int](&self.stopping, 1)
         bell_ring(&self.work_bell)
         for lane in self.lanes:
-            lane.backend.close(False)
+            lane.close(False)
 
     def disown(self):
         """In a forked child, which has neither the background thread nor the shared memory."""
@@ -111,7 +124,11 @@ cdef class Progress:
         on_loss, self.on_loss = self.on_loss, None
         if on_loss is not None:
             on_loss()
-        return loss_error(self.loss.fate, self.loss.rank)
+        cdef Lane lane
+        detail = ""
+        if self.loss.fate == LOST_NCCL and self.loss.rank == self.fabric.rank:
+            detail = "".join([lane.gpus.failure() for lane in self.lanes])
+        return loss_error(self.loss.fate, self.loss.rank, detail)
 
     cdef void submit(self, Lane lane, Request* request, bint will_wait) noexcept nogil:
         if load(&self.halted):
@@ -191,22 +208,44 @@ cdef inline void hand_over(Progress self) noexcept nogil:
 
 # Halting, with the lock held
 
-cdef void halt(Progress self) noexcept nogil:
+cdef void abort_gpus(Progress self) noexcept nogil:
+    """Before the halt is known, since frameworks then free the tensors."""
+    cdef int64_t deadline = monotonic_ns() + DRAIN_NS
+    cdef bint at_work = False
+    cdef PyObject* lane
+    for lane in self.borrowed_lanes:
+        at_work |= (<Lane>lane).gpus.are_at_work()
+        (<Lane>lane).gpus.abort()
+    if at_work:  # the program may be past its last call, and would never hear of it
+        fprintf(
+            stderr, "engine: rank %d has aborted its collectives on the GPU; any unfinished result is NaN\n",
+            self.fabric.rank,
+        )
+    for lane in self.borrowed_lanes:
+        (<Lane>lane).gpus.drain(deadline)
+    if at_work:
+        release_soon()
+
+
+cdef void halt(Progress self, bint aborting) noexcept nogil:
+    if aborting:
+        abort_gpus(self)
     store[int](&self.halted, 1)
     bell_ring(self.fabric.bell)
 
 
-cdef int halt_for(Progress self, str reason) except -1:
+cdef int halt_for(Progress self, str reason, bint aborting) except -1:
     if not self.halted:
         self.reason = reason
-        halt(self)
+        with nogil:
+            halt(self, aborting)
     return 0
 
 
 cdef int crash(Progress self, error) except -1:
     """A lane has raised, which leaves the lock held and this rank out of step with the others."""
     self.fabric.report(Loss(BROKE, self.fabric.rank))
-    halt_for(self, f"the engine failed on rank {self.fabric.rank}: {error!r}")
+    halt_for(self, f"the engine failed on rank {self.fabric.rank}: {error!r}", True)
     unlock(self)
     call_back_all(self)
     return 0
@@ -258,10 +297,29 @@ cdef inline bint is_over(Progress self, Request* request) noexcept nogil:
     return load(&self.callers) or not load(&self.outstanding)
 
 
+cdef int look_for_loss(Progress self, Lane lane, bint blocked) except -1 nogil:
+    """A GPU that is at work may be waiting for a peer, whether or not the lane is."""
+    if lane.gpus.inspect():
+        release_soon()
+    if not blocked and not lane.gpus.are_at_work():
+        return 0
+    self.loss = self.fabric.loss()
+    if self.loss.fate == PRESENT and lane.gpus.have_failed():
+        self.loss = Loss(LOST_NCCL, self.fabric.rank)
+    if self.loss.fate == PRESENT and blocked and not lane.waits_for_gpu():
+        self.loss = lane.backend.deserter()
+    if self.loss.fate != PRESENT:
+        self.loss = self.fabric.report(self.loss)
+        halt(self, True)
+    elif blocked:
+        lane.backend.watch()
+    return 0
+
+
 cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
     """Advance every lane once, unless another thread is at it. Returns whether anything moved."""
     cdef int64_t completed = 0
-    cdef bint moved = False, engaged = False
+    cdef bint moved = False, engaged = False, gpus_at_work = False, polls_gpu = False
     cdef vector[Request*] finished
     cdef Request* request
     cdef PyObject* lane
@@ -278,16 +336,16 @@ cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
             take_finished(self, <Lane>lane, &finished)
         moved = moved or status == <int>MOVED
         engaged = engaged or (<Lane>lane).engaged
-        if status == <int>BLOCKED and look_for_losses:
-            self.loss = self.fabric.loss()
-            if self.loss.fate == PRESENT:
-                self.loss = (<Lane>lane).backend.deserter()
-            if self.loss.fate != PRESENT:
-                self.loss = self.fabric.report(self.loss)
-                halt(self)
-            else:
-                (<Lane>lane).backend.watch()
+        if look_for_losses:
+            look_for_loss(self, <Lane>lane, status == <int>BLOCKED)
+        if (<Lane>lane).gpus.end:
+            gpus_at_work = gpus_at_work or (<Lane>lane).gpus.are_at_work()
+            polls_gpu = polls_gpu or (<Lane>lane).waits_for_gpu()
     release[int](&self.engaged, engaged)
+    release[int](&self.polls_gpu, polls_gpu)
+    if gpus_at_work != self.gpus_at_work:
+        store[int](&self.gpus_at_work, gpus_at_work)
+        bell_ring(&self.work_bell)
     if completed:
         add[int64_t](&self.outstanding, -completed)
         bell_ring(self.fabric.bell)
@@ -300,7 +358,7 @@ cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
 
 
 cdef inline int64_t nap_ns(Progress self, int64_t idle_ns) noexcept nogil:
-    if self.fabric.must_poll:
+    if self.fabric.must_poll or load(&self.polls_gpu):
         return min(max(idle_ns // 8, <int64_t>20 * US), <int64_t>MS)
     return CHECK_NS
 
@@ -343,7 +401,7 @@ cdef int drive(Progress self, Request* request, Patience patience, int64_t* idle
 
 cdef int serve(Progress self) except -1 nogil:
     cdef timespec gather = timespec(0, self.gather_ns)
-    cdef int64_t idle_since = 0
+    cdef int64_t idle_since = 0, watch_at = 0
     cdef uint32_t ticket
     while True:
         if not is_over(self, NULL):
@@ -355,5 +413,13 @@ cdef int serve(Progress self) except -1 nogil:
         ticket = bell_arm(&self.work_bell)
         if load(&self.stopping):
             return 0
-        if is_over(self, NULL):
+        if not is_over(self, NULL):
+            continue
+        if load(&self.halted) or not load(&self.gpus_at_work):
             bell_sleep(&self.work_bell, ticket, -1)
+        elif monotonic_ns() < watch_at:
+            bell_sleep(&self.work_bell, ticket, WATCH_NS)
+        else:
+            watch_at = monotonic_ns() + WATCH_NS
+            take_turn(self, True)
+            bell_ring(self.fabric.bell)

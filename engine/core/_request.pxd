@@ -3,6 +3,7 @@ from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+from engine.backends._gpu cimport Fence
 from engine.backends._interface cimport Kind
 from engine.backends._views cimport View
 from engine.core._signature cimport SignaturePtr
@@ -27,6 +28,13 @@ cdef cppclass Tensor:
     vector[int64_t] rows  # where they vary: those sent, and on completion those received from each rank
     char* allocated  # where rows vary: the output's memory, for the handle to take over
 
+    int place  # the rest is for those on a GPU, where this is not 0
+    void* gpu
+    int gpu_number
+    int64_t stream  # at the call
+    Fence* ready  # or NULL
+    Fence* done  # on completion
+
 
 # One call's tensors. Its handle owns it, and the engine touches it from submission until `done`.
 cdef cppclass Request:
@@ -34,6 +42,8 @@ cdef cppclass Request:
     string key  # joins have none
     string signature
     bint in_place
+    bint on_gpu  # any of its tensors
+    bint awaited  # it is done only when the GPU has finished, for its stream is not known
     vector[Tensor] tensors
     int64_t submitted_at  # joins only: wall-clock time
     # If set, this is called once the request is done or the engine has halted, with no lock held.

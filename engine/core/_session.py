@@ -3,7 +3,8 @@
 import itertools
 import json
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
@@ -43,6 +44,7 @@ class Session:
             with open_fabric(placement, settings, undo) as opened:
                 self._fabric, self._disown = opened.fabric, opened.disown
                 self.topology, self.network = opened.topology, opened.network
+                self._on_one_machine = opened.on_one_machine
                 self.progress = Progress(self._fabric, on_loss)
                 self._start_thread(undo)
             undo.callback(self._unregister_all)
@@ -54,6 +56,7 @@ class Session:
     def close(self) -> None:
         try:
             finish_deferred(self.sets.values(), self._settings.peer_timeout)
+            self._wait_for_gpus(self.sets.values())
         finally:
             self._undo.close()
             wait_until_settled()
@@ -82,6 +85,7 @@ class Session:
         with self._changing_sets:
             parts = process_set._parts
             lanes = [part._port.lane for part in parts if part._port is not None]
+            self._wait_for_gpus(parts)
             in_flight = sum(map(self.progress.in_flight, lanes))
             counts = self._agree("remove_process_set", [part.ranks for part in parts], in_flight)
             if busy := [rank for rank, count in enumerate(counts) if count]:
@@ -92,6 +96,13 @@ class Session:
                 self._unregister(part)
             for lane in lanes:
                 self.progress.remove_lane(lane)
+
+    def _wait_for_gpus(self, process_sets: Iterable[ProcessSet]) -> None:
+        """For work whose results have been handed out, and which the peers' GPUs need too."""
+        deadline = time.monotonic() + self._settings.peer_timeout
+        for port in (each._port for each in process_sets if each._port is not None):
+            while self.progress.gpus_are_at_work(port.lane) and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def _ranks_in(self, communicator: Any) -> list[int]:
         job = _mpi.library().COMM_WORLD if self.communicator is None else self.communicator
@@ -136,7 +147,7 @@ class Session:
 
     def _register(self, process_set: ProcessSet) -> None:
         ranks = list(process_set.ranks)
-        lane = Lane.open(self._fabric, ranks, self._settings)
+        lane = Lane.open(self._fabric, ranks, self._settings, self._on_one_machine)
         if lane is not None:
             self.progress.add_lane(lane)
             process_set._port = Port(self.progress, lane, ranks)

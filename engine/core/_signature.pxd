@@ -13,6 +13,7 @@ from engine.backends._views cimport Axis
 
 cdef enum:
     VARIES = -1  # a first dimension that may differ between ranks, and between calls
+    PLACES = 17  # where a tensor can be: the CPU, or one of a rank's GPUs
 
     # A key's first byte. A name is preceded by its form: twice its kind, plus one if it is grouped.
     NAMED_FORMS = 10
@@ -32,12 +33,13 @@ cdef struct Head:  # has no padding, so equal heads have equal bytes
 
 cdef struct Extent:
     DType dtype
+    int place
     int64_t rows  # or VARIES; 1 for a scalar
     int64_t row_bytes
 
 
 cdef cppclass Signature:
-    string encoded  # the head, then for each tensor its dtype, ndim and dimensions as int64
+    string encoded  # the head, then for each tensor its dtype with its place, ndim and dimensions as int64
     Head head
     vector[Extent] tensors
 
@@ -78,6 +80,6 @@ cdef inline bint is_unnamed(const string& key) noexcept nogil:
 
 
 cdef int encode_head(string* encoded, Head head) except -1 nogil
-cdef int encode_tensor(string* encoded, DType dtype, const Axis* axes, int ndim) except -1 nogil
+cdef int encode_tensor(string* encoded, DType dtype, int place, const Axis* axes, int ndim) except -1 nogil
 cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except -1 nogil
 cdef dict fields_of(const Signature* signature)

@@ -20,10 +20,10 @@ cdef int encode_head(string* encoded, Head head) except -1 nogil:
     return 0
 
 
-cdef int encode_tensor(string* encoded, DType dtype, const Axis* axes, int ndim) except -1 nogil:
+cdef int encode_tensor(string* encoded, DType dtype, int place, const Axis* axes, int ndim) except -1 nogil:
     cdef int64_t[2 + MAX_DIMENSIONS] words
     cdef int i
-    words[0] = dtype
+    words[0] = <int>dtype * PLACES + place
     words[1] = ndim
     for i in range(ndim):
         words[2 + i] = axes[i].length
@@ -51,11 +51,15 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
     cdef const int64_t* words = <const int64_t*>(signature.encoded.data() + sizeof(Head))
     cdef const int64_t* end = <const int64_t*>(signature.encoded.data() + length)
     cdef Extent extent
+    cdef DType dtype
     cdef int i
     while words < end:
-        if end - words < 2 or not 0 <= words[0] <= <int>COMPLEX128 or not 0 <= words[1] <= end - words - 2:
+        if end - words < 2 or not 0 <= words[1] <= end - words - 2:
             malformed()
-        extent = Extent(<DType>words[0], words[2] if words[1] else 1, itemsize_of(<DType>words[0]))
+        if not 0 <= words[0] < (<int>COMPLEX128 + 1) * PLACES:
+            malformed()
+        dtype = <DType>(words[0] // PLACES)
+        extent = Extent(dtype, words[0] % PLACES, words[2] if words[1] else 1, itemsize_of(dtype))
         if extent.rows != VARIES if rows_vary(signature.head.kind) else extent.rows < 0:
             malformed()
         for i in range(1, words[1]):
@@ -73,7 +77,7 @@ cdef dict fields_of(const Signature* signature):
     tensors = []
     for _ in range(signature.tensors.size()):
         shape = [None if words[2 + i] == VARIES else words[2 + i] for i in range(words[1])]
-        tensors.append((DTYPES[words[0]], shape))
+        tensors.append((DTYPES[words[0] // PLACES], shape, words[0] % PLACES))
         words += 2 + words[1]
     return {
         "kind": head.kind, "grouped": bool(head.grouped), "op": OPS[head.op], "root": head.root,

@@ -76,6 +76,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         environment["ENGINE_START_TIMEOUT"] = options.start_timeout
     if options.network_interface:
         environment["GLOO_SOCKET_IFNAME"] = ",".join(options.network_interface)
+        environment.setdefault("NCCL_SOCKET_IFNAME", "=" + environment["GLOO_SOCKET_IFNAME"])  # exactly these
     try:
         settings = Settings.read(environment)  # one message now, and not one from each rank later
         if settings.backend == "mpi":

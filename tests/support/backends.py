@@ -1,6 +1,7 @@
 """Jobs on each back end."""
 
 from support.certificates import tls_variables
+from support.gpu.ranks import ThroughGpuJob
 from support.ranks import MPI_LIBRARIES, Job
 
 OVER_TCP = {"ENGINE_BACKEND": "gloo", "ENGINE_RENDEZVOUS": "127.0.0.1"}
@@ -8,6 +9,11 @@ OVER_TCP = {"ENGINE_BACKEND": "gloo", "ENGINE_RENDEZVOUS": "127.0.0.1"}
 
 def job_on(backend, ranks, **variables):
     """`ranks` is their number, or for two levels a letter for each rank's host."""
+    if backend in ("nccl", "rccl", "staged"):
+        options = {"rccl": {"vendor": "rocm"}, "staged": {"gpus": [3] * ranks}}.get(backend, {})
+        if ranks > 2 and backend != "staged" and "ENGINE_DETERMINISTIC" not in variables:
+            variables["TESTS_IN_ANY_ORDER"] = 1
+        return ThroughGpuJob(ranks, **options, **variables)
     mpi = backend if backend in MPI_LIBRARIES else None
     if backend == "tls":
         variables |= tls_variables()

@@ -1,15 +1,8 @@
 from libc.stdint cimport int64_t
 
+from engine.backends._fiber cimport Fiber
 from engine.backends._interface cimport Fabric, Loss
 from engine.backends._reduction cimport Reduction
-
-
-cdef extern from "engine/backends/network/fiber.hpp" namespace "engine" nogil:
-    cppclass Fiber:
-        void assign(int (*task)(void*) except -1 nogil, void* argument) except +
-        bint busy()
-        int resume() except -1
-        void pause()
 
 
 cdef class Group:

@@ -1,0 +1,6 @@
+from engine._settings import Settings
+from engine.backends._gpu import GpuBackend
+from engine.backends._interface import Backend
+
+class NcclBackend(GpuBackend):
+    def __init__(self, host: Backend, ranks: list[int], settings: Settings) -> None: ...

@@ -1,0 +1,177 @@
+"""One GPU: making it the thread's own for a while, its fences, and its kernels."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport calloc
+
+from engine.backends._sync cimport add
+from engine.backends.nccl._api cimport (
+    HIP_COHERENT, NOT_CAPTURING, NOT_READY, PORTABLE_AND_MAPPED, SUCCESS, THREADS, UNTIMED_EVENT,
+)
+
+import threading
+
+from engine._errors import EngineError
+from engine.backends.nccl import _kernel_image
+from engine.backends.nccl._libraries import hip_compiler
+from engine.backends.nccl._platform import platform_of
+
+
+cdef dict opened = {}
+cdef object opening = threading.Lock()
+
+
+def open_device(vendor, int number):
+    with opening:
+        if (vendor, number) not in opened:
+            try:
+                opened[vendor, number] = Device(platform_of(vendor), number)
+            except OSError as error:
+                raise EngineError(f"the tensor is on {vendor.name}:{number}, but {error}") from None
+    return opened[vendor, number]
+
+
+@cython.final
+cdef class Device(Gpu):
+    def __init__(self, Platform platform, int number):
+        cdef Guard guard
+        cdef Handle module = NULL
+        cdef int device = 0
+        self.platform = platform
+        self.driver = &platform.driver
+        self.number = number
+        self.name = f"{platform.vendor.name}:{number}"
+        if not 0 <= number < (count := platform.count_gpus()):
+            raise ValueError(f"the tensor is on {self.name}, but the driver sees {count} GPUs")
+        platform.check(self.driver.find_device(&device, number), "find the GPU")
+        platform.check(self.driver.bus_id(self.bus_id, sizeof(self.bus_id), device), "identify the GPU")
+        if not self.driver.is_hip:
+            platform.check(self.driver.primary_context(&self.context, device), "open the GPU")
+        self.enter(&guard)
+        cdef bytes image = (
+            _kernel_image.for_hip(hip_compiler(platform.library)) if self.driver.is_hip
+            else _kernel_image.PTX.read_bytes()
+        )
+        platform.check(self.driver.load_module(&module, <const char*>image), "load the engine's kernels")
+        platform.check(self.driver.find_kernel(&self.move_kernel, module, "engine_move"), "find a kernel")
+        platform.check(self.driver.find_kernel(&self.spoil_kernel, module, "engine_spoil"), "find a kernel")
+        platform.check(self.driver.find_kernel(&self.reduce_kernel, module, "engine_reduce"), "find a kernel")
+
+    def shared_memory(self, int64_t bytes):
+        """The address of memory that both the host and the GPU can reach. It is never freed."""
+        return <uintptr_t>self.allocate_pinned(bytes)
+
+    cdef int enter(self, Guard* guard) except -1 nogil:
+        """Make this GPU the thread's, for as long as the guard lives.
+
+        CUDA's runtime says that a thread without a device has GPU 0, and "restoring" that would create a
+        context there. So the driver is asked, and a thread that had nothing is left with this GPU.
+        """
+        cdef Handle context = NULL
+        cdef int number = 0
+        guard.driver = self.driver
+        if self.driver.is_hip:
+            self.platform.check(self.driver.get_device(&number), "name the thread's GPU")
+            if number != self.number:
+                self.platform.check(self.driver.set_device(self.number), "switch GPUs")
+                guard.device = number
+        else:
+            self.platform.check(self.driver.get_context(&context), "name the thread's GPU")
+            if context != self.context:
+                self.platform.check(self.driver.set_context(self.context), "switch GPUs")
+                guard.context = context
+        # Otherwise a mere query from our thread would spoil a graph that another thread is capturing.
+        self.driver.swap_capture_mode(&guard.capture_mode)
+        guard.undo = leave
+        return 0
+
+    cdef Fence* mark(self, void* stream) except NULL nogil:
+        cdef Guard guard
+        self.enter(&guard)
+        self.lock.lock()
+        cdef Fence* fence = self.unused
+        if fence != NULL:
+            self.unused = fence.next_unused
+        self.lock.unlock()
+        if fence == NULL:
+            fence = <Fence*>calloc(1, sizeof(Fence))
+            if fence == NULL:
+                with gil:
+                    raise MemoryError
+        fence.users = 1
+        fence.passed = False
+        cdef int status = SUCCESS
+        if fence.event == NULL:
+            status = self.driver.create_event(&fence.event, UNTIMED_EVENT)
+        status = status or self.driver.record_event(fence.event, stream)
+        if status:
+            self.drop(fence)
+        self.platform.check(status, "record an event")
+        return fence
+
+    cdef void drop(self, Fence* fence) noexcept nogil:
+        if fence != NULL and add[int](&fence.users, -1) == 0:
+            self.lock.lock()
+            fence.next_unused = self.unused
+            self.unused = fence
+            self.lock.unlock()
+
+    cdef int order_after(self, void* stream, Fence* fence) except -1 nogil:
+        cdef Guard guard
+        self.enter(&guard)
+        return self.platform.check(self.driver.wait_for_event(stream, fence.event, 0), "order two streams")
+
+    cdef int has_passed(self, Fence* fence) except -1 nogil:
+        cdef Guard guard
+        self.enter(&guard)
+        cdef int status = self.driver.query_event(fence.event)
+        if status != NOT_READY:
+            self.platform.check(status, "finish its work")
+        elif self.driver.is_hip:
+            self.driver.clear_error()
+        return status == SUCCESS
+
+    cdef int is_capturing(self, void* stream) except -1 nogil:
+        cdef Guard guard
+        cdef int status = NOT_CAPTURING
+        if stream != NULL:  # the default stream never is
+            self.enter(&guard)
+            self.platform.check(self.driver.capture_status(stream, &status), "look at the tensor's stream")
+        return status != NOT_CAPTURING
+
+    cdef int hand_over(self, char* memory, char* target, int64_t bytes, void* stream, bint wait) except -1 nogil:
+        cdef Guard guard
+        self.enter(&guard)
+        cdef int status = self.driver.copy(target, memory, bytes, stream) if bytes else SUCCESS
+        status = self.driver.free_on(memory, stream) or status
+        if wait:
+            status = status or self.driver.finish_stream(stream)
+        return self.platform.check(status, "copy a result")
+
+    cdef void free(self, char* memory) noexcept nogil:
+        cdef Guard guard
+        self.enter(&guard)
+        self.driver.free(memory)
+
+    cdef char* allocate_pinned(self, int64_t bytes) except NULL nogil:
+        cdef Guard guard
+        cdef char* memory = NULL
+        cdef unsigned flags = PORTABLE_AND_MAPPED | (HIP_COHERENT if self.driver.is_hip else 0)
+        self.enter(&guard)
+        self.platform.check(self.driver.allocate_pinned(&memory, bytes, flags), "pin host memory")
+        return memory
+
+    cdef int launch(self, Handle kernel, unsigned blocks, void* arguments, Handle stream) except -1 nogil:
+        """The thread must have entered."""
+        return self.platform.check(
+            self.driver.launch(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, &arguments, NULL),
+            "launch a kernel",
+        )
+
+
+cdef void leave(Guard* guard) noexcept nogil:
+    guard.driver.swap_capture_mode(&guard.capture_mode)
+    if guard.context != NULL:
+        guard.driver.set_context(guard.context)
+    if guard.device >= 0:
+        guard.driver.set_device(guard.device)

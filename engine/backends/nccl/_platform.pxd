@@ -1,0 +1,12 @@
+from engine.backends.nccl._api cimport Driver, Nccl
+
+
+cdef class Platform:
+    cdef Driver driver
+    cdef Nccl nccl
+    cdef readonly object vendor
+    cdef readonly object library  # the driver's
+    cdef readonly int nccl_version  # 0 if it cannot be used
+    cdef readonly str why_no_nccl
+
+    cdef int check(self, int status, const char* action) except -1 nogil

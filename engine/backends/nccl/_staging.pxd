@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t
+
+from engine.backends._fiber cimport Fiber
+from engine.backends._gpu cimport Fence
+from engine.backends._interface cimport Backend, Operation
+from engine.backends._views cimport View
+from engine.backends.nccl._mover cimport Mover
+
+
+cdef class Staging:
+    cdef Backend host
+    cdef Mover mover  # without a device while this rank has no GPU
+    cdef Fiber* fiber
+    cdef bint* needs_host
+    cdef bint moved  # the CPU back end has
+    cdef int64_t half  # bytes of pinned memory for what is sent, and again for what is received
+    cdef View pinned
+    cdef Operation window
+
+    cdef int on_host(self, Operation* op) except -1 nogil
+    cdef int wait_for_gpu(self) except -1 nogil
+    cdef int run(self, Operation* op) except -1 nogil
+    cdef int allgather(self, char* parts, int64_t bytes) except -1 nogil

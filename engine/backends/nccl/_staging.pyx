@@ -1,0 +1,79 @@
+"""Running an operation on GPU tensors through pinned host memory and the CPU back end, on the fiber."""
+
+cimport cython
+
+from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER
+from engine.backends._streams cimport bytes_within, empty_streams, extend_stream
+from engine.backends._views cimport set_contiguous
+from engine.backends.nccl._mover cimport PACK, UNPACK, Change, copying
+
+
+@cython.final
+cdef class Staging:
+    cdef int on_host(self, Operation* op) except -1 nogil:
+        cdef int status
+        self.needs_host[0] = True
+        self.host.start(op)
+        while True:
+            status = self.host.advance()
+            if status == <int>DONE:
+                break
+            self.moved = status == <int>MOVED
+            self.fiber.pause()
+        self.needs_host[0] = False
+        return 0
+
+    cdef int wait_for_gpu(self) except -1 nogil:
+        self.mover.flush()
+        cdef Fence* fence = self.mover.device.mark(self.mover.stream)
+        while not self.mover.device.has_passed(fence):
+            self.fiber.pause()
+        self.mover.device.drop(fence)
+        return 0
+
+    cdef int allgather(self, char* parts, int64_t bytes) except -1 nogil:
+        """Of host memory. The ranks' parts lie side by side, and this rank's is there already."""
+        cdef View view
+        cdef int rank
+        set_contiguous(&view, parts, bytes * self.host.size, 1)
+        self.window.kind = ALLGATHER
+        self.window.longest = bytes
+        empty_streams(&self.window.sends, 1)
+        empty_streams(&self.window.receives, self.host.size)
+        extend_stream(&self.window.sends[0], &view, self.host.rank * bytes, bytes)
+        for rank in range(self.host.size):
+            extend_stream(&self.window.receives[rank], &view, rank * bytes, bytes)
+        return self.on_host(&self.window)
+
+    cdef int run(self, Operation* op) except -1 nogil:
+        """The kernels read and write the pinned memory themselves. Without a GPU, the view reads as zeros."""
+        cdef Change copy = copying(op.itemsize)
+        cdef int size = self.host.size, i
+        cdef int sends = size if op.kind == ALLTOALL or op.kind == REDUCESCATTER else 1
+        cdef int receives = size if op.kind == ALLTOALL or op.kind == ALLGATHER else 1
+        cdef int64_t offset = 0, window = self.half // max(sends, receives) // 16 * 16, at
+        cdef bint has_gpu = self.mover.device is not None
+        if has_gpu and self.pinned.data == NULL:
+            set_contiguous(&self.pinned, self.mover.device.allocate_pinned(2 * self.half), 2 * self.half, 1)
+        self.window.kind, self.window.reduction, self.window.root = op.kind, op.reduction, op.root
+        while offset < op.longest:
+            self.window.longest = min(window, op.longest - offset)
+            empty_streams(&self.window.sends, sends)
+            empty_streams(&self.window.receives, receives)
+            for i in range(sends):
+                at = i * window
+                extend_stream(&self.window.sends[i], &self.pinned, at, bytes_within(&op.sends[i], offset, window))
+                if has_gpu and (op.kind != BROADCAST or op.root == self.host.rank):
+                    self.mover.add(PACK, copy, &op.sends[i], offset, window, self.pinned.data + at)
+            for i in range(receives):
+                at = self.half + i * window
+                extend_stream(
+                    &self.window.receives[i], &self.pinned, at, bytes_within(&op.receives[i], offset, window)
+                )
+            if has_gpu:  # this also waits until the last window's result has been read
+                self.wait_for_gpu()
+            self.on_host(&self.window)
+            for i in range(receives if has_gpu else 0):
+                self.mover.add(UNPACK, copy, &op.receives[i], offset, window, self.pinned.data + self.half + i * window)
+            offset += window
+        return 0

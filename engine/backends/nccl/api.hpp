@@ -1,0 +1,160 @@
+// The functions of the GPU's driver and of NCCL that we call, declared without their headers.
+// The tests compare all of this with the real cuda.h, nccl.h and HIP headers.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstddef>
+
+namespace engine::gpu {
+
+using Handle = void*;  // a context, stream, event, module, function or communicator
+
+enum {
+  SUCCESS = 0,
+  OUT_OF_MEMORY = 2,
+  NOT_READY = 600,
+  NON_BLOCKING_STREAM = 1,
+  UNTIMED_EVENT = 2,
+  NOT_CAPTURING = 0,
+  RELAXED_CAPTURE = 2,
+  PORTABLE_AND_MAPPED = 3,
+  HIP_COHERENT = 0x40000000,
+};
+
+// Our name, CUDA's, HIP's, and the parameters. All return a status.
+#define ENGINE_DRIVER_FUNCTIONS(X)                                                                    \
+  X(init, cuInit, hipInit, (unsigned))                                                                \
+  X(count_devices, cuDeviceGetCount, hipGetDeviceCount, (int*))                                       \
+  X(find_device, cuDeviceGet, hipDeviceGet, (int*, int))                                              \
+  X(bus_id, cuDeviceGetPCIBusId, hipDeviceGetPCIBusId, (char*, int, int))                             \
+  X(priority_range, cuCtxGetStreamPriorityRange, hipDeviceGetStreamPriorityRange, (int*, int*))       \
+  X(create_stream, cuStreamCreateWithPriority, hipStreamCreateWithPriority, (Handle*, unsigned, int)) \
+  X(destroy_stream, cuStreamDestroy_v2, hipStreamDestroy, (Handle))                                   \
+  X(finish_stream, cuStreamSynchronize, hipStreamSynchronize, (Handle))                               \
+  X(wait_for_event, cuStreamWaitEvent, hipStreamWaitEvent, (Handle, Handle, unsigned))                \
+  X(capture_status, cuStreamIsCapturing, hipStreamIsCapturing, (Handle, int*))                        \
+  X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, (int*)) \
+  X(create_event, cuEventCreate, hipEventCreateWithFlags, (Handle*, unsigned))                        \
+  X(record_event, cuEventRecord, hipEventRecord, (Handle, Handle))                                    \
+  X(query_event, cuEventQuery, hipEventQuery, (Handle))                                               \
+  X(allocate, cuMemAlloc_v2, hipMalloc, (char**, size_t))                                             \
+  X(free, cuMemFree_v2, hipFree, (char*))                                                             \
+  X(allocate_on, cuMemAllocAsync, hipMallocAsync, (char**, size_t, Handle))                           \
+  X(free_on, cuMemFreeAsync, hipFreeAsync, (char*, Handle))                                           \
+  X(allocate_pinned, cuMemHostAlloc, hipHostMalloc, (char**, size_t, unsigned))                       \
+  X(free_pinned, cuMemFreeHost, hipHostFree, (char*))                                                 \
+  X(copy, cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, (char*, char*, size_t, Handle))                   \
+  X(load_module, cuModuleLoadData, hipModuleLoadData, (Handle*, const void*))                         \
+  X(find_kernel, cuModuleGetFunction, hipModuleGetFunction, (Handle*, Handle, const char*))           \
+  X(launch, cuLaunchKernel, hipModuleLaunchKernel,                                                    \
+    (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**))
+
+// Our name, theirs, the result, and the parameters.
+#define ENGINE_CUDA_FUNCTIONS(X)                                    \
+  X(primary_context, cuDevicePrimaryCtxRetain, int, (Handle*, int)) \
+  X(get_context, cuCtxGetCurrent, int, (Handle*))                   \
+  X(set_context, cuCtxSetCurrent, int, (Handle))                    \
+  X(cuda_error_name, cuGetErrorName, int, (int, const char**))
+
+#define ENGINE_HIP_FUNCTIONS(X)            \
+  X(get_device, hipGetDevice, int, (int*)) \
+  X(set_device, hipSetDevice, int, (int))  \
+  X(clear_error, hipGetLastError, int, ()) \
+  X(hip_error_name, hipGetErrorName, const char*, (int))
+
+enum { NCCL_IN_PROGRESS = 7 };
+enum NcclOp { NCCL_SUM, NCCL_PRODUCT, NCCL_MAX, NCCL_MIN, NCCL_AVERAGE };
+enum NcclType {
+  NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64,
+  NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16,
+};
+
+struct UniqueId {
+  char bytes[128];
+};
+
+// As NCCL 2.14 has it, which is the first that can start without blocking. Later releases fill in the rest.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 21400;
+  int blocking = 0;
+  int next_field = -2147483647 - 1;  // where that release has padding; this says "not set"
+};
+
+// RCCL has the same names.
+#define ENGINE_NCCL_FUNCTIONS(X)                                                                            \
+  X(version, ncclGetVersion, int, (int*))                                                                   \
+  X(unique_id, ncclGetUniqueId, int, (UniqueId*))                                                           \
+  X(start, ncclCommInitRankConfig, int, (Handle*, int, UniqueId, int, Config*))                             \
+  X(state, ncclCommGetAsyncError, int, (Handle, int*))                                                      \
+  X(finalize, ncclCommFinalize, int, (Handle))                                                              \
+  X(destroy, ncclCommDestroy, int, (Handle))                                                                \
+  X(abort, ncclCommAbort, int, (Handle))                                                                    \
+  X(error_text, ncclGetErrorString, const char*, (int))                                                     \
+  X(last_error, ncclGetLastError, const char*, (Handle))                                                    \
+  X(begin_group, ncclGroupStart, int, ())                                                                   \
+  X(end_group, ncclGroupEnd, int, ())                                                                       \
+  X(allreduce, ncclAllReduce, int, (const char*, char*, size_t, NcclType, NcclOp, Handle, Handle))          \
+  X(reduce, ncclReduce, int, (const char*, char*, size_t, NcclType, NcclOp, int, Handle, Handle))           \
+  X(reducescatter, ncclReduceScatter, int, (const char*, char*, size_t, NcclType, NcclOp, Handle, Handle))  \
+  X(allgather, ncclAllGather, int, (const char*, char*, size_t, NcclType, Handle, Handle))                  \
+  X(broadcast, ncclBroadcast, int, (const char*, char*, size_t, NcclType, int, Handle, Handle))             \
+  X(send, ncclSend, int, (const char*, size_t, NcclType, int, Handle, Handle))                              \
+  X(receive, ncclRecv, int, (char*, size_t, NcclType, int, Handle, Handle))
+
+#define ENGINE_DECLARE(name, symbol, Result, parameters) Result(*name) parameters;
+#define ENGINE_DECLARE_SHARED(name, cuda, hip, parameters) int(*name) parameters;
+#define ENGINE_FIND(name, symbol, Result, parameters) find(library, #symbol, &table->name, &missing);
+#define ENGINE_FIND_SHARED(name, cuda, hip, parameters) find(library, is_hip ? #hip : #cuda, &table->name, &missing);
+
+struct Driver {
+  bool is_hip;
+  ENGINE_DRIVER_FUNCTIONS(ENGINE_DECLARE_SHARED)
+  ENGINE_CUDA_FUNCTIONS(ENGINE_DECLARE)
+  ENGINE_HIP_FUNCTIONS(ENGINE_DECLARE)
+};
+
+struct Nccl {
+  ENGINE_NCCL_FUNCTIONS(ENGINE_DECLARE)
+};
+
+template <class Function>
+void find(void* library, const char* symbol, Function* function, const char** missing) {
+  *function = reinterpret_cast<Function>(dlsym(library, symbol));
+  if (!*function) *missing = symbol;
+}
+
+// These return a symbol that the library lacks, or null.
+inline const char* load_driver(void* library, bool is_hip, Driver* table) {
+  const char* missing = nullptr;
+  table->is_hip = is_hip;
+  ENGINE_DRIVER_FUNCTIONS(ENGINE_FIND_SHARED)
+  if (is_hip) {
+    ENGINE_HIP_FUNCTIONS(ENGINE_FIND)
+  } else {
+    ENGINE_CUDA_FUNCTIONS(ENGINE_FIND)
+  }
+  return missing;
+}
+
+inline const char* load_nccl(void* library, Nccl* table) {
+  const char* missing = nullptr;
+  ENGINE_NCCL_FUNCTIONS(ENGINE_FIND)
+  return missing;
+}
+
+// What a function has changed about its thread. It is undone however the function ends.
+struct Guard {
+  ~Guard() {
+    if (undo) undo(this);
+  }
+  void (*undo)(Guard*) = nullptr;
+  Driver* driver = nullptr;
+  Handle context = nullptr;  // CUDA's to go back to, if any
+  int device = -1;           // HIP's
+  int capture_mode = RELAXED_CAPTURE;
+};
+
+}  // namespace engine::gpu

@@ -1,0 +1,81 @@
+// What the host passes to the GPU kernels. Run-time compilers read this too, and they have no headers.
+#ifndef ENGINE_KERNEL_ARGUMENTS_H
+#define ENGINE_KERNEL_ARGUMENTS_H
+
+#ifndef GPU_INLINE
+#define GPU_INLINE static inline
+#endif
+
+namespace engine {
+namespace gpu {
+
+// Items of the first four are only ever copied.
+enum Format { BITS8, BITS16, BITS32, BITS64, HALF, BFLOAT, FLOAT, DOUBLE };
+enum Fold { ADD, LEAST, GREATEST, MULTIPLY };
+
+GPU_INLINE int bytes_of(Format format) {
+  return format <= BITS64 ? 1 << format : format <= BFLOAT ? 2 : 4 << (format - FLOAT);
+}
+
+enum {
+  THREADS = 256,       // in a block
+  TILE_BYTES = 16384,  // of a piece, that one block moves
+  VECTOR_BYTES = 16,
+  MOST_PIECES = 96,
+  MOST_SPANS = 56,
+};
+
+// value / divisor * factor
+struct Scale {
+  double factor;
+  int divisor;
+};
+
+// An axis of a strided tensor, with its stride in bytes.
+struct Span {
+  long long length;
+  long long stride;
+};
+
+// Consecutive items of one tensor, and the place where they lie flat.
+struct Piece {
+  char* tensor;  // null reads as zeros
+  char* flat;
+  unsigned items;
+  unsigned end_block;  // the first that works on a later piece
+  // If the tensor is strided: `spans[first_span].length` is the index of the first item. The axes
+  // follow it, innermost first.
+  unsigned short first_span;
+  unsigned short axes;
+};
+
+// Passed by value, so that a launch needs no upload. A kernel's arguments may take 4 KiB.
+struct Moves {
+  Format tensor_format;
+  Format flat_format;
+  Scale scale;
+  int packing;  // from the tensors, or else to them
+  int count;
+  int* aborted;  // only `spoil` reads it
+  Piece pieces[MOST_PIECES];
+  Span spans[MOST_SPANS];
+};
+static_assert(sizeof(Moves) <= 4096, "the arguments are too large");
+
+// All addresses and the stride are multiples of VECTOR_BYTES.
+struct Parts {
+  char* target;
+  const char* sources;
+  long long stride;
+  long long vectors;
+  int count;
+  Format format;
+  Fold fold;
+  double prescale;
+  Scale scale;
+};
+
+}  // namespace gpu
+}  // namespace engine
+
+#endif

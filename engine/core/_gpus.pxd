@@ -1,0 +1,30 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
+
+from engine.backends._gpu cimport Gpu
+from engine.backends._interface cimport Backend
+
+
+cdef class Gpus:
+    cdef Backend host
+    cdef list ranks
+    cdef object settings
+    cdef bint on_one_machine
+    cdef list used  # this rank's GPUs, by place less one
+    cdef dict owned  # the back ends, by place
+    cdef vector[PyObject*] backends  # the same, or NULL
+    cdef int end  # above the last place that has one; 0 while there is none
+
+    cdef int place_of(self, Gpu gpu) except -1
+    cdef PyObject* backend(self, int place) except NULL nogil
+    cdef int are_at_work(self) noexcept nogil
+    cdef int inspect(self) except -1 nogil
+    cdef int have_failed(self) noexcept nogil
+    cdef void abort(self) noexcept nogil
+    cdef void drain(self, int64_t deadline_ns) noexcept nogil
+    cdef int close(self) except -1
+    cdef str failure(self)
+
+
+cdef Gpu open_gpu(int device_type, int number)
