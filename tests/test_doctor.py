@@ -2,6 +2,8 @@ import json
 import sys
 
 from engine.core._kernels import LEVELS
+from engine.diagnostics._checks import BACKENDS
+from support.gpu import toolkit
 from support.programs import run
 
 DOCTOR = [sys.executable, "-m", "engine", "doctor"]
@@ -18,7 +20,7 @@ def test_the_report_and_an_unmet_requirement():
         "mxnet": False,
     }
     assert (result.returncode, report["unmet"], report["simd"]) == (1, ["nccl"], LEVELS[-1])
-    assert "nccl is required, but" in result.stderr
+    assert "nccl is required, but OSError: there is no GPU" in result.stderr
 
 
 def test_a_back_end_that_is_installed_but_broken():
@@ -26,6 +28,15 @@ def test_a_back_end_that_is_installed_but_broken():
     assert result.returncode == 1
     assert "mpi is required, but ValueError: this job needs MPI, which cannot be loaded" in result.stderr
     assert "To get it: pip install mpi4py" in result.stderr
+
+
+def test_nccl_is_proved_and_staging_does_not_count(monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(toolkit.double()))
+    assert BACKENDS["nccl"]()[:2] == (True, "an allreduce between 2 GPUs was right, on NCCL 2.28.9")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(toolkit.double() / "driver"))
+    finding = BACKENDS["nccl"]()
+    assert not finding.works
+    assert "NCCL cannot be loaded" in finding.detail
 
 
 def test_an_unknown_requirement():

@@ -96,7 +96,9 @@ def broadcast_optimizer_state(
         return _Placeholder(tuple(tensor.shape), tensor.dtype, devices.index(tensors[-1].device))
 
     def make_room(placeholder: _Placeholder) -> torch.Tensor:
-        tensors.append(torch.empty(placeholder.shape, dtype=placeholder.dtype, device=devices[placeholder.device]))
+        tensors.append(
+            torch.empty(placeholder.shape, dtype=placeholder.dtype, device=devices[placeholder.device])
+        )
         return tensors[-1]
 
     shapes = [[(tuple(each.shape), devices.index(each.device)) for each in group] for group in groups]

@@ -14,7 +14,12 @@ class Tensors(Arrays):
     def export(self, array: Any, in_place: bool) -> object:
         if not isinstance(array, torch.Tensor):
             raise TypeError(f"expected a torch.Tensor, not {type(array).__name__}")
-        if array.layout is not torch.strided or not _is_reachable(array) or array.is_nested or array.is_quantized:
+        if (
+            array.layout is not torch.strided
+            or not _is_reachable(array)
+            or array.is_nested
+            or array.is_quantized
+        ):
             raise ValueError(_why_unusable(array))
         # These views change their values' signs as they are read, which DLPack does not show.
         if array.is_neg() or array.is_conj():

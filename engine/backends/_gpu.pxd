@@ -24,7 +24,9 @@ cdef class Gpu:
     cdef int order_after(self, void* stream, Fence* fence) except -1 nogil
     cdef void drop(self, Fence* fence) noexcept nogil
     cdef int is_capturing(self, void* stream) except -1 nogil
-    cdef int hand_over(self, char* memory, char* target, int64_t bytes, void* stream, bint wait) except -1 nogil
+    cdef int hand_over(
+        self, char* memory, char* target, int64_t bytes, void* stream, bint wait
+    ) except -1 nogil
     cdef void free(self, char* memory) noexcept nogil
 
 

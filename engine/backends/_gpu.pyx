@@ -23,7 +23,9 @@ cdef class Gpu:
     cdef int is_capturing(self, void* stream) except -1 nogil:
         raise NotImplementedError
 
-    cdef int hand_over(self, char* memory, char* target, int64_t bytes, void* stream, bint wait) except -1 nogil:
+    cdef int hand_over(
+        self, char* memory, char* target, int64_t bytes, void* stream, bint wait
+    ) except -1 nogil:
         """On the stream, copy what a back end has allocated into a framework's array, and free it."""
         raise NotImplementedError
 
@@ -51,7 +53,7 @@ cdef class GpuBackend(Backend):
         return False
 
     cdef int inspect(self) except -1 nogil:
-        """Bring `has_failed` and the fences up to date. Returns whether any has passed since the last call."""
+        """Bring `has_failed` and the fences up to date. Returns whether any has passed since last time."""
         return False
 
     cdef void abort(self) noexcept nogil:

@@ -35,6 +35,11 @@ class NumpyArrays(Arrays):
             if array.dtype.name == "bfloat16":
                 return array.view(numpy.uint16), "bfloat16"
             raise ValueError(f"the tensor's dtype ({array.dtype}) is not supported")
+        if not in_place and not _is_cupy(array) and _is_on_gpu(array):
+            raise TypeError(
+                f"a new {type(array).__name__} cannot be made on the GPU; use a call that works in place, "
+                "the framework's adapter, or cupy.from_dlpack()"
+            )
         try:
             if _is_cupy(array):
                 return array.__dlpack__(stream=-1)  # which asks it not to order any streams
@@ -73,12 +78,11 @@ def _is_cupy(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def _is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and is_gpu(array.__dlpack_device__()[0])
+
+
 def _capsule(array: Any, in_place: bool) -> object:
-    if not in_place and hasattr(array, "__dlpack_device__") and is_gpu(array.__dlpack_device__()[0]):
-        raise TypeError(
-            f"a new {type(array).__name__} cannot be made on the GPU; use a call that works in place, "
-            "the framework's adapter, or cupy.from_dlpack()"
-        )
     if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export it with the wrong sign
         raise ValueError("the tensor is a lazily negated view; use resolve_neg()")
     try:

@@ -13,9 +13,11 @@ from engine.core._signature cimport PLACES
 
 import importlib
 import os
+import threading
 
 
 cdef dict opened = {}
+cdef object attaching = threading.Lock()
 
 
 cdef object imported(str module):
@@ -48,17 +50,10 @@ cdef class Gpus:
         for place in range(len(self.used)):
             if self.used[place] is gpu:
                 return place + 1
-        place = len(self.used) + 1
-        if place == PLACES:
-            raise ValueError(f"a rank can use at most {PLACES - 1} GPUs in one process set")
-        cdef GpuBackend backend = <GpuBackend>self.backend(place)
-        if len(self.used) >= place:  # another thread came first
-            return self.place_of(gpu)
-        if self.on_one_machine:  # or NCCL would listen on the network
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        backend.attach(gpu)
-        self.used.append(gpu)
-        return place
+        with attaching:
+            if gpu not in self.used:
+                attach(self, gpu)
+        return self.used.index(gpu) + 1
 
     cdef PyObject* backend(self, int place) except NULL nogil:
         if load(&self.backends[place]) == NULL:
@@ -109,6 +104,17 @@ cdef class Gpus:
     cdef str failure(self):
         cdef GpuBackend backend
         return "".join([backend.news() for backend in self.owned.values() if backend.has_failed])
+
+
+cdef int attach(Gpus self, Gpu gpu) except -1:
+    cdef int place = len(self.used) + 1
+    if place == PLACES:
+        raise ValueError(f"a rank can use at most {PLACES - 1} GPUs in one process set")
+    if self.on_one_machine:  # or NCCL would listen on the network
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    (<GpuBackend>self.backend(place)).attach(gpu)
+    self.used.append(gpu)
+    return 0
 
 
 cdef int make_backend(Gpus self, int place) except -1:

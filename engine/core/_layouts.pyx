@@ -82,7 +82,9 @@ cdef class Arrays:
         if type(array) in self.plain_types:
             if self.table.describe(<PyObject*>array, &tensor):
                 PyErr_Clear()  # `export` has better words for it
-            elif is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX and not self.is_negated(array):
+            elif (
+                is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX and not self.is_negated(array)
+            ):
                 read_dlpack(&tensor, layout)
                 return array
         return read_exported(self.export(array, in_place), layout)

@@ -3,7 +3,9 @@ from engine.core._layouts cimport Arrays, Layout
 from engine.core._request cimport Request, Tensor
 
 
-cdef int put_on_gpu(Request* request, Tensor* tensor, Gpus gpus, const Layout* layout, object stream) except -1
+cdef int put_on_gpu(
+    Request* request, Tensor* tensor, Gpus gpus, const Layout* layout, object stream
+) except -1
 cdef int mark_inputs(Request* request, Gpus gpus) except -1
 cdef int order_results(Request* request, Gpus gpus, Arrays arrays) except -1
 cdef int take_received(Tensor* tensor, Arrays arrays, object array) except -1

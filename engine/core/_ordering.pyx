@@ -34,7 +34,9 @@ cdef int release_is_pending = False
 cdef bint has_warned = False
 
 
-cdef int put_on_gpu(Request* request, Tensor* tensor, Gpus gpus, const Layout* layout, object stream) except -1:
+cdef int put_on_gpu(
+    Request* request, Tensor* tensor, Gpus gpus, const Layout* layout, object stream
+) except -1:
     cdef uintptr_t addresses = <uintptr_t>layout.data
     cdef int axis
     for axis in range(layout.ndim):
@@ -67,7 +69,9 @@ cdef int mark_inputs(Request* request, Gpus gpus) except -1:
         if last != NULL and last.gpu == tensor.gpu and last.stream == tensor.stream:
             tensor.ready = shared(last.ready)
         else:
-            tensor.ready = (<Gpu>tensor.gpu).mark(NULL if tensor.stream == UNKNOWN_STREAM else <void*>tensor.stream)
+            tensor.ready = (<Gpu>tensor.gpu).mark(
+                NULL if tensor.stream == UNKNOWN_STREAM else <void*>tensor.stream
+            )
         last = tensor
     return tell_news(request, gpus)
 
@@ -91,7 +95,9 @@ cdef int take_received(Tensor* tensor, Arrays arrays, object array) except -1:
     owner = arrays.describe(array, True, &layout)  # no-cython-lint
     cdef int64_t stream = arrays.stream(array, tensor.gpu_number)
     tensor.allocated = NULL
-    return (<Gpu>tensor.gpu).hand_over(memory, layout.data, tensor.output.bytes, <void*>max(stream, 0), stream < 0)
+    return (<Gpu>tensor.gpu).hand_over(
+        memory, layout.data, tensor.output.bytes, <void*>max(stream, 0), stream < 0
+    )
 
 
 cdef int tell_news(Request* request, Gpus gpus) except -1:
@@ -117,7 +123,10 @@ cdef int retain(object owner, Request* request, Gpus gpus) except -1:
         if tensor.place and not request.done:  # the engine has halted, perhaps in the middle of it
             fence = (<GpuBackend>gpus.backends[tensor.place]).latest
         if fence != NULL and not load(&fence.passed):
-            if retained.empty() or retained.back().owner != <PyObject*>owner or retained.back().fence != fence:
+            if (
+                retained.empty() or retained.back().owner != <PyObject*>owner
+                or retained.back().fence != fence
+            ):
                 retained.push_back(Retained(<PyObject*>owner, <PyObject*>tensor.gpu, shared(fence)))
                 Py_INCREF(owner)
     return 0

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.backends.gloo import _loading
+from engine.backends.nccl._libraries import CUDA, ROCM
 from engine.net import _mpi, _security
 
 _SECONDS = 90
@@ -48,14 +49,16 @@ def _attempt(command: Sequence[str], remedy: str, detail: str, **variables: str)
     if process.returncode == 0:
         return Finding(True, ", on ".join([detail, *re.findall(r"library: (.*)", output)[:1]]))
     errors = (
-        re.findall(r"\w+Error: .*", output) or output.strip().splitlines() or [f"status {process.returncode}"]
+        re.findall(r"\w+(?:Error|Warning): .*", output)
+        or output.strip().splitlines()
+        or [f"status {process.returncode}"]
     )
     return Finding(False, errors[-1], remedy)
 
 
 def _prove(launcher: Sequence[str], network: str, remedy: str, **variables: str) -> Finding:
     detail = "an allreduce between 2 ranks was right"
-    return _attempt([*launcher, *_PROOF, network], remedy, detail, ENGINE_BACKEND=network, **variables)
+    return _attempt([*launcher, *_PROOF, network, "2"], remedy, detail, ENGINE_BACKEND=network, **variables)
 
 
 def _shm() -> Finding:
@@ -101,7 +104,14 @@ def _mpi_library() -> Finding:
 
 
 def _nccl() -> Finding:
-    return Finding(False, "this release has no NCCL back end", "keep the tensors that are reduced on the CPU")
+    """NCCL wants a GPU for each rank, so with only one the job has one rank."""
+    counted = _attempt([*_PROOF, "gpus"], "it needs a GPU and its driver", "")
+    if not counted.works:
+        return counted
+    ranks = "1" if counted.detail.endswith(" 1") else "2"
+    detail = f"an allreduce {'on the one GPU' if ranks == '1' else 'between 2 GPUs'} was right"
+    remedy = f"{CUDA.remedy}, or {ROCM.remedy}; NCCL_DEBUG=WARN makes it say more"
+    return _attempt([*_RUN[:-1], ranks, *_PROOF, "nccl", ranks], remedy, detail)
 
 
 BACKENDS: dict[str, Callable[[], Finding]] = {

@@ -18,6 +18,7 @@ import cloudpickle
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+PYTHONPATH = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 GONE = "gone"  # the result of a rank whose process has ended
 VENV = ROOT / ".venv"
 MPI_LIBRARIES = {  # a Python whose mpi4py uses it, and its launcher
@@ -118,7 +119,7 @@ class Job:
             program = ["-m", "support.ranks", f"{folder}/ranks", str(int(self._init))]
             for command, variables in self._commands(program):
                 environment = clean_environment(
-                    PYTHONPATH=TESTS, OMP_NUM_THREADS=1, **self._variables | variables
+                    PYTHONPATH=PYTHONPATH, OMP_NUM_THREADS=1, **self._variables | variables
                 )
                 self.processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
             pipes = [Connection(listener.accept()[0].detach()) for _ in range(self.size)]

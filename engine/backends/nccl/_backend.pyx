@@ -160,7 +160,7 @@ cdef class NcclBackend(GpuBackend):
         self.aborted = True
         if self.communicator.handle != NULL:
             release[int](self.mover.moves.aborted, True)
-            self.communicator.abort()
+            self.communicator.abort(self.is_at_work())
 
     cdef void drain(self, int64_t deadline_ns) noexcept nogil:
         """Errors are of no interest any more. A GPU that has one is running nothing."""
@@ -296,7 +296,7 @@ cdef int run_over_nccl(NcclBackend self, Operation* op) except -1 nogil:
 
 
 cdef int introduce(NcclBackend self) except -1 nogil:
-    """A rank that has joined may have no GPU yet. Then this operation is staged, and the next one asks again."""
+    """A rank that has joined may have no GPU yet. Then this operation is staged, and the next asks again."""
     cdef vector[Introduction] said = vector[Introduction](self.size)
     cdef vector[UniqueId] ids
     said[self.rank] = self.own

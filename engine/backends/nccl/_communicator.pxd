@@ -19,11 +19,12 @@ cdef class Communicator:
     cdef string failure
     cdef bint aborting  # on this thread:
     cdef pthread_t thread
+    cdef bint was_at_work
 
     cdef int start(self, UniqueId* id, int rank, int size) except -1 nogil
     cdef void note(self, int status) noexcept nogil
     cdef int is_busy(self) noexcept nogil
     cdef int settle(self, int status) except -1 nogil
-    cdef void abort(self) noexcept nogil
+    cdef void abort(self, bint at_work) noexcept nogil
     cdef int has_ended(self) noexcept nogil
     cdef void finish(self, int64_t deadline_ns) noexcept nogil

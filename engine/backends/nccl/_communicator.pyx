@@ -8,8 +8,13 @@ from engine.backends.nccl._api cimport NCCL_IN_PROGRESS, SUCCESS, Config, Guard
 
 
 cdef extern from "<pthread.h>" nogil:
-    int pthread_create(pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
+    int pthread_create(pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil, void* given)
     int pthread_tryjoin_np(pthread_t thread, void** result)
+
+
+cdef enum:
+    # An aborted kernel runs on, and may feed rubbish to the peers'. They get this long to hear of the loss.
+    GRACE_US = 250 * 1000
 
 
 @cython.final
@@ -39,13 +44,14 @@ cdef class Communicator:
     cdef int settle(self, int status) except -1 nogil:
         """On the fiber: wait until a call's work is on the stream. After a failure, that is for ever."""
         self.note(status)
-        while self.failed_at or (status == NCCL_IN_PROGRESS and self.is_busy()) or self.failed_at:
+        while (status == NCCL_IN_PROGRESS and self.is_busy()) or self.failed_at:
             self.fiber.pause()
         return 0
 
-    cdef void abort(self) noexcept nogil:
+    cdef void abort(self, bint at_work) noexcept nogil:
         """On a thread of its own: it may wait for the kernels of another communicator, which is next."""
         if self.handle != NULL and not self.aborting:
+            self.was_at_work = at_work
             self.aborting = pthread_create(&self.thread, NULL, run_abort, <void*>self) == 0
             if not self.aborting:
                 run_abort(<void*>self)
@@ -63,7 +69,7 @@ cdef class Communicator:
         while not self.failed_at and self.is_busy() and monotonic_ns() < deadline_ns:
             usleep(500)
         if self.failed_at or self.is_busy():
-            self.abort()
+            self.abort(False)
         else:
             self.nccl.destroy(self.handle)
             self.handle = NULL
@@ -71,6 +77,8 @@ cdef class Communicator:
 
 cdef void* run_abort(void* communicator) noexcept nogil:
     cdef Guard guard
+    if (<Communicator>communicator).was_at_work:
+        usleep(GRACE_US)
     (<Communicator>communicator).device.enter(&guard)
     (<Communicator>communicator).nccl.abort((<Communicator>communicator).handle)
     (<Communicator>communicator).handle = NULL

@@ -8,7 +8,9 @@ from engine.backends.nccl._mover cimport PACK, Change, copying
 from engine.backends.nccl._workspace cimport in_vectors
 
 
-cdef inline void queue_broadcast(Workspace work, char* sent, char* received, int64_t bytes, int root) noexcept nogil:
+cdef inline void queue_broadcast(
+    Workspace work, char* sent, char* received, int64_t bytes, int root
+) noexcept nogil:
     work.communicator.note(
         work.nccl.broadcast(sent, received, bytes, NCCL_UINT8, root, work.communicator.handle, work.stream)
     )
@@ -53,7 +55,9 @@ cdef int broadcast_from_all(Workspace work, Operation* op) except -1 nogil:
     cdef int rank
     while offset < op.longest:
         for rank in range(work.size):
-            work.received[rank] = work.landing(copy, &op.receives[rank], offset, window, work.buffer + rank * window)
+            work.received[rank] = work.landing(
+                copy, &op.receives[rank], offset, window, work.buffer + rank * window
+            )
         own = work.source(copy, &op.sends[0], offset, window, work.received[work.rank])
         work.begin()
         for rank in range(work.size):

@@ -139,7 +139,9 @@ cdef class Device(Gpu):
             self.platform.check(self.driver.capture_status(stream, &status), "look at the tensor's stream")
         return status != NOT_CAPTURING
 
-    cdef int hand_over(self, char* memory, char* target, int64_t bytes, void* stream, bint wait) except -1 nogil:
+    cdef int hand_over(
+        self, char* memory, char* target, int64_t bytes, void* stream, bint wait
+    ) except -1 nogil:
         cdef Guard guard
         self.enter(&guard)
         cdef int status = self.driver.copy(target, memory, bytes, stream) if bytes else SUCCESS

@@ -21,7 +21,9 @@ class Library:
         stem = re.escape(Path(self.names[0]).name.partition(".")[0])
         with suppress(OSError):
             maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-            yield from dict.fromkeys(re.findall(rf" (/.*/{stem}(?:-[0-9a-f]+)?\.so[\d.]*)$", maps, re.MULTILINE))
+            yield from dict.fromkeys(
+                re.findall(rf" (/.*/{stem}(?:-[0-9a-f]+)?\.so[\d.]*)$", maps, re.MULTILINE)
+            )
         if self.wheel_folder:
             paths = (Path(folder, self.wheel_folder, self.names[0]) for folder in sys.path)
             yield from (str(path.absolute()) for path in paths if path.is_file())

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from engine.backends._streams cimport Stream
-from engine.backends.nccl._api cimport BITS8, BITS16, BITS32, BITS64, Format, Handle, Moves, Scale
+from engine.backends.nccl._api cimport Format, Handle, Moves, Scale
 from engine.backends.nccl._device cimport Device
 
 
@@ -17,12 +17,12 @@ cdef enum Direction:
 
 
 cdef inline Change copying(int64_t itemsize) noexcept nogil:
-    cdef Format bits = BITS8 if itemsize == 1 else BITS16 if itemsize == 2 else BITS32 if itemsize == 4 else BITS64
+    cdef Format bits = <Format><int>min(itemsize // 2, 3)  # BITS8 to BITS64
     return Change(bits, bits, Scale(1, 1))
 
 
 cdef inline bint is_copy(Change change) noexcept nogil:
-    return change.tensor_format == change.flat_format and change.scale.factor == 1 and change.scale.divisor == 1
+    return change.tensor_format == change.flat_format and change.scale.factor == change.scale.divisor == 1
 
 
 cdef class Mover:

@@ -61,7 +61,9 @@ cdef int add_piece(Mover self, Run run, char* flat) except -1 nogil:
     if self.moves.count == MOST_PIECES or (axes and self.spans + axes + 2 > MOST_SPANS):
         self.flush()
     cdef Piece* piece = &self.moves.pieces[self.moves.count]
-    piece[0] = Piece(run.data, flat, run.bytes // item_bytes, (run.bytes + TILE_BYTES - 1) // TILE_BYTES, 0, 0)
+    piece[0] = Piece(
+        run.data, flat, run.bytes // item_bytes, (run.bytes + TILE_BYTES - 1) // TILE_BYTES, 0, 0
+    )
     if self.moves.count:
         piece.end_block += (piece - 1).end_block
     self.moves.count += 1

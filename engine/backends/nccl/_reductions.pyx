@@ -68,7 +68,10 @@ cdef Route choose_for_integers(Reductions self) noexcept nogil:
     """NCCL's wrap round as ours do. But it has no 16-bit ones, and no wider type to average in."""
     cdef const Reduction* reduction = self.reduction
     cdef DType dtype = reduction.dtype
-    if dtype in (INT16, UINT16) or reduction.prescale != 1 or reduction.postscale != 1 or reduction.divisor != 1:
+    if (
+        dtype in (INT16, UINT16) or reduction.divisor != 1
+        or reduction.prescale != 1 or reduction.postscale != 1
+    ):
         return ON_HOST
     if dtype == BOOL:
         self.type = NCCL_UINT8
@@ -94,7 +97,9 @@ cdef Route choose_for_floats(Reductions self) noexcept nogil:
     # Inside a host, trading shares of a half type takes half the bytes that widening it would.
     if not adds or self.deterministic or (is_half and not self.rounds_halves and not self.spans_hosts):
         self.before = self.after = Change(format, format, Scale(1, 1))
-        self.fold = ADD if adds else LEAST if reduction.op == MIN else GREATEST if reduction.op == MAX else MULTIPLY
+        self.fold = (
+            ADD if adds else LEAST if reduction.op == MIN else GREATEST if reduction.op == MAX else MULTIPLY
+        )
         return IN_ORDER
 
     cdef Format flat = FLOAT if is_half and not self.rounds_halves else format
@@ -124,13 +129,18 @@ cdef inline Handle handle_of(Reductions self) noexcept nogil:
     return self.work.communicator.handle
 
 
-cdef int allreduce_range(Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t end) except -1 nogil:
+cdef int allreduce_range(
+    Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t end
+) except -1 nogil:
     cdef int64_t window = self.work.capacity // (widening(self) if self.route == BY_NCCL else 2), bytes
     while offset < end:
         bytes = min(window, end - offset)
         if self.route == BY_NCCL:
             allreduce_by_nccl(self, sends, receives, offset, bytes)
-        elif bytes <= self.work.share and (self.work.size <= 2 or bytes * self.work.size <= MOST_GATHERED_BYTES):
+        elif (
+            bytes <= self.work.share
+            and (self.work.size <= 2 or bytes * self.work.size <= MOST_GATHERED_BYTES)
+        ):
             gather_and_reduce(self, sends, receives, offset, bytes)
         else:
             reduce_shares(self, sends, receives, offset, bytes)
@@ -140,7 +150,9 @@ cdef int allreduce_range(Reductions self, Stream* sends, Stream* receives, int64
 
 # By NCCL
 
-cdef int allreduce_by_nccl(Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes) except -1 nogil:
+cdef int allreduce_by_nccl(
+    Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes
+) except -1 nogil:
     cdef char* received = self.work.landing(self.after, receives, offset, bytes, self.work.buffer)
     cdef char* sent = self.work.source(self.before, sends, offset, bytes, received)
     self.work.begin()
@@ -160,7 +172,8 @@ cdef int scatter_padded(Reductions self, Operation* op) except -1 nogil:
         self.work.mover.add(PACK, self.before, &op.sends[rank], 0, padded, self.work.buffer + rank * slot)
     self.work.begin()
     self.work.communicator.note(self.work.nccl.reducescatter(
-        self.work.buffer, own, items_in(self, padded), self.type, self.nccl_op, handle_of(self), self.work.stream
+        self.work.buffer, own, items_in(self, padded), self.type, self.nccl_op, handle_of(self),
+        self.work.stream,
     ))
     self.work.end()
     return self.work.deliver(self.after, &op.receives[0], 0, padded, own)
@@ -180,8 +193,8 @@ cdef int reduce_to_each(Reductions self, Operation* op, int64_t offset, int64_t 
         bytes = bytes_within(&op.sends[rank], offset, window)
         if bytes:
             self.work.communicator.note(self.work.nccl.reduce(
-                self.work.sent[rank], own, items_in(self, bytes), self.type, self.nccl_op, rank, handle_of(self),
-                self.work.stream,
+                self.work.sent[rank], own, items_in(self, bytes), self.type, self.nccl_op, rank,
+                handle_of(self), self.work.stream,
             ))
     self.work.end()
     return self.work.deliver(self.after, &op.receives[0], offset, window, own)
@@ -201,12 +214,15 @@ cdef int reduce_parts(Reductions self, char* target, int64_t stride, int64_t byt
     )
     if bytes == 0:
         return 0
+    cdef unsigned blocks = (parts.vectors + THREADS - 1) // THREADS
     return self.work.mover.device.launch(
-        self.work.mover.device.reduce_kernel, (parts.vectors + THREADS - 1) // THREADS, &parts, self.work.stream
+        self.work.mover.device.reduce_kernel, blocks, &parts, self.work.stream
     )
 
 
-cdef int gather_and_reduce(Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes) except -1 nogil:
+cdef int gather_and_reduce(
+    Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes
+) except -1 nogil:
     cdef int64_t padded = in_vectors(bytes)
     self.work.mover.add(PACK, self.before, sends, offset, bytes, second_half(self) + self.work.rank * padded)
     self.work.gather(second_half(self), padded)
@@ -214,7 +230,9 @@ cdef int gather_and_reduce(Reductions self, Stream* sends, Stream* receives, int
     return self.work.deliver(self.after, receives, offset, bytes, self.work.buffer)
 
 
-cdef int reduce_shares(Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes) except -1 nogil:
+cdef int reduce_shares(
+    Reductions self, Stream* sends, Stream* receives, int64_t offset, int64_t bytes
+) except -1 nogil:
     cdef int64_t share = in_vectors((bytes + self.work.size - 1) // self.work.size)
     cdef char* flat = self.work.source(self.before, sends, offset, bytes, self.work.buffer)
     cdef int rank

@@ -62,7 +62,9 @@ cdef class Staging:
             empty_streams(&self.window.receives, receives)
             for i in range(sends):
                 at = i * window
-                extend_stream(&self.window.sends[i], &self.pinned, at, bytes_within(&op.sends[i], offset, window))
+                extend_stream(
+                    &self.window.sends[i], &self.pinned, at, bytes_within(&op.sends[i], offset, window)
+                )
                 if has_gpu and (op.kind != BROADCAST or op.root == self.host.rank):
                     self.mover.add(PACK, copy, &op.sends[i], offset, window, self.pinned.data + at)
             for i in range(receives):
@@ -74,6 +76,8 @@ cdef class Staging:
                 self.wait_for_gpu()
             self.on_host(&self.window)
             for i in range(receives if has_gpu else 0):
-                self.mover.add(UNPACK, copy, &op.receives[i], offset, window, self.pinned.data + self.half + i * window)
+                self.mover.add(
+                    UNPACK, copy, &op.receives[i], offset, window, self.pinned.data + self.half + i * window
+                )
             offset += window
         return 0

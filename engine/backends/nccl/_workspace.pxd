@@ -21,9 +21,15 @@ cdef class Workspace:
     cdef vector[char*] received
     cdef vector[int64_t] received_bytes
 
-    cdef char* source(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot) except NULL nogil
-    cdef char* landing(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot) noexcept nogil
-    cdef int deliver(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* flat) except -1 nogil
+    cdef char* source(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot
+    ) except NULL nogil
+    cdef char* landing(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot
+    ) noexcept nogil
+    cdef int deliver(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* flat
+    ) except -1 nogil
     cdef int begin(self) except -1 nogil
     cdef int end(self) except -1 nogil
     cdef int gather(self, char* parts, int64_t bytes) except -1 nogil

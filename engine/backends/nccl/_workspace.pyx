@@ -14,7 +14,9 @@ from engine.backends.nccl._mover cimport PACK, UNPACK, is_copy
 
 @cython.final
 cdef class Workspace:
-    cdef char* source(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot) except NULL nogil:
+    cdef char* source(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot
+    ) except NULL nogil:
         """Where a window will lie flat and changed, by the next `begin`."""
         cdef char* address = address_in_stream(stream, offset, bytes_within(stream, offset, bytes))
         if address != NULL and is_copy(change):
@@ -22,18 +24,22 @@ cdef class Workspace:
         self.mover.add(PACK, change, stream, offset, bytes, slot)
         return slot
 
-    cdef char* landing(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot) noexcept nogil:
+    cdef char* landing(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* slot
+    ) noexcept nogil:
         """Where to put a window's result, for `deliver`."""
         cdef char* address = address_in_stream(stream, offset, bytes_within(stream, offset, bytes))
         return address if address != NULL and change.tensor_format == change.flat_format else slot
 
-    cdef int deliver(self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* flat) except -1 nogil:
+    cdef int deliver(
+        self, Change change, Stream* stream, int64_t offset, int64_t bytes, char* flat
+    ) except -1 nogil:
         if is_copy(change) and flat == address_in_stream(stream, offset, bytes_within(stream, offset, bytes)):
             return 0
         return self.mover.add(UNPACK, change, stream, offset, bytes, flat)
 
     cdef int begin(self) except -1 nogil:
-        """NCCL's calls go between this and `end`. The fiber must not pause there, for a group is a thread's."""
+        """NCCL's calls go between this and `end`, with no pause, for a group belongs to a thread."""
         self.mover.flush()
         self.communicator.note(self.nccl.begin_group())
         return 0
@@ -56,9 +62,9 @@ cdef class Workspace:
         self.begin()
         for peer in range(self.size):
             if self.sent_bytes[peer]:
-                self.communicator.note(
-                    self.nccl.send(self.sent[peer], self.sent_bytes[peer], NCCL_UINT8, peer, handle, self.stream)
-                )
+                self.communicator.note(self.nccl.send(
+                    self.sent[peer], self.sent_bytes[peer], NCCL_UINT8, peer, handle, self.stream
+                ))
             if self.received_bytes[peer]:
                 self.communicator.note(self.nccl.receive(
                     self.received[peer], self.received_bytes[peer], NCCL_UINT8, peer, handle, self.stream

@@ -40,14 +40,18 @@ GPU_INLINE void narrow(Format format, float value, unsigned short* to) {
   *to = format == HALF ? to_half(value) : bfloat;
 }
 template <class Real>
-GPU_INLINE void narrow(Format, Real value, Real* to) { *to = value; }
+GPU_INLINE void narrow(Format, Real value, Real* to) {
+  *to = value;
+}
 
 template <class Real>
 struct Scaler {
   __device__ explicit Scaler(Scale scale) : factor(scale.factor), divisor(scale.divisor), inverse(0) {
     if (!(scale.divisor & (scale.divisor - 1))) inverse = 1 / divisor;
   }
-  __device__ Real operator()(Real value) const { return (inverse ? value * inverse : value / divisor) * factor; }
+  __device__ Real operator()(Real value) const {
+    return (inverse ? value * inverse : value / divisor) * factor;
+  }
   __device__ Vector<Real> operator()(Vector<Real> vector) const {
     for (Real& lane : vector.lanes) lane = (*this)(lane);
     return vector;
@@ -57,7 +61,9 @@ struct Scaler {
 
 struct Unchanged {
   template <class T>
-  __device__ T operator()(T value) const { return value; }
+  __device__ T operator()(T value) const {
+    return value;
+  }
 };
 
 // A whole tile. Each thread loads all that it will store, to keep the memory system busy.
@@ -73,7 +79,8 @@ GPU_INLINE void stream_tile(const char* from, char* to, Change change) {
 
 // Returns false if there is no fast way for this tile.
 GPU_INLINE bool move_tile(Format format, Scale scale, const char* from, char* to) {
-  const auto addresses = reinterpret_cast<unsigned long long>(from) | reinterpret_cast<unsigned long long>(to);
+  const auto addresses =
+      reinterpret_cast<unsigned long long>(from) | reinterpret_cast<unsigned long long>(to);
   const bool in_vectors = addresses % VECTOR_BYTES == 0;
   if (format <= BITS64 && in_vectors) stream_tile<Vector<unsigned>>(from, to, Unchanged());
   else if (format <= BITS64 && addresses % 4 == 0) stream_tile<unsigned>(from, to, Unchanged());
@@ -84,10 +91,14 @@ GPU_INLINE bool move_tile(Format format, Scale scale, const char* from, char* to
 }
 
 template <class T>
-GPU_INLINE T load(const char* from) { return from ? *reinterpret_cast<const T*>(from) : T(); }
+GPU_INLINE T load(const char* from) {
+  return from ? *reinterpret_cast<const T*>(from) : T();
+}
 
 template <class T>
-GPU_INLINE T* as(char* address) { return reinterpret_cast<T*>(address); }
+GPU_INLINE T* as(char* address) {
+  return reinterpret_cast<T*>(address);
+}
 
 GPU_INLINE void move_item(const char* from, Format given, char* to, Format wanted, Scale scale) {
   switch (given) {
@@ -164,7 +175,9 @@ extern "C" __global__ void engine_move(const Moves moves) {
   if (piece.tensor && !piece.axes && moves.flat_format == moves.tensor_format && end - first == tile_items) {
     char* const tensor = piece.tensor + first * flat_bytes;
     char* const flat = piece.flat + first * flat_bytes;
-    if (move_tile(moves.flat_format, moves.scale, moves.packing ? tensor : flat, moves.packing ? flat : tensor)) return;
+    if (move_tile(moves.flat_format, moves.scale, moves.packing ? tensor : flat,
+                  moves.packing ? flat : tensor))
+      return;
   }
   const Format given = moves.packing ? moves.tensor_format : moves.flat_format;
   const Format wanted = moves.packing ? moves.flat_format : moves.tensor_format;

@@ -101,7 +101,12 @@ class ndarray:
     def __dlpack__(self, stream=None):
         """NumPy's capsule for the address, with the device and any bfloat16 put right."""
         is_bfloat = self.dtype.name == "bfloat16"
-        interface = {"version": 3, "shape": self.shape, "strides": self.strides, "data": (self.address, False)}
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "data": (self.address, False),
+        }
         interface["typestr"] = "<u2" if is_bfloat else self.dtype.str
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
         tensor = _capsule_pointer(capsule, b"dltensor")

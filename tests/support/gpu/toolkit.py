@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import locale
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +33,11 @@ def fresh_ptx():
     ctypes.CDLL(nvidia("cuda_nvrtc/lib/libnvrtc-builtins.so.11.8"))
     nvrtc = ctypes.CDLL(nvidia("cuda_nvrtc/lib/libnvrtc.so.11.2"))
     options = ["--gpu-architecture=compute_52", "--std=c++17", "--fmad=false"]
-    return compile_with(nvrtc, "nvrtc", "PTX", options).rstrip(b"\0")
+    before = locale.setlocale(locale.LC_ALL)
+    try:
+        return compile_with(nvrtc, "nvrtc", "PTX", options).rstrip(b"\0")
+    finally:
+        locale.setlocale(locale.LC_ALL, before)  # NVRTC leaves it at "C"
 
 
 @functools.cache
@@ -55,7 +60,12 @@ def _build(folder):
         return folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(2) as pool:
-        compile_cpp("-shared", "-pthread", *pool.map(compile_one, SOURCES.glob("*.cpp")), "-o", folder / "double.so")
-    for link in [*(folder / "driver" / name for name in DRIVERS), *(folder / name for name in DRIVERS + COLLECTIVES)]:
+        compile_cpp(
+            "-shared", "-pthread", *pool.map(compile_one, SOURCES.glob("*.cpp")), "-o", folder / "double.so"
+        )
+    for link in [
+        *(folder / "driver" / name for name in DRIVERS),
+        *(folder / name for name in DRIVERS + COLLECTIVES),
+    ]:
         link.unlink(missing_ok=True)
         link.symlink_to(folder / "double.so")

@@ -67,7 +67,7 @@ extern "C" {
 
 long double_count(const char* name) {
   std::lock_guard lock(state.mutex);
-  return state.counts[name];
+  return name == std::string("switches of this thread") ? switches : state.counts[name];
 }
 
 void double_set(const char* name, long value) {
@@ -78,6 +78,7 @@ void double_set(const char* name, long value) {
 void double_hold(void* stream, bool held) {
   std::lock_guard lock(state.mutex);
   stream_of(stream)->held = held;
+  enqueue(stream_of(stream), [] { return true; });
   wake();
 }
 

@@ -18,12 +18,12 @@ struct Event {
 };
 
 inline std::map<void*, size_t> allocations;
-inline thread_local int capture_mode = 0;
+inline thread_local int capture_mode = 0, switches = 0;
 
 inline void make_context(int gpu) { state.counts["context on " + std::to_string(gpu)] = 1; }
 
 inline void switch_to(int gpu) {
-  ++state.counts["switches"];
+  ++switches;
   current_gpu = gpu;
   if (gpu >= 0) make_context(gpu);
 }
@@ -90,7 +90,8 @@ inline void copy(void* stream, void* target, const void* source, size_t bytes) {
 inline void launch(void* kernel, unsigned blocks, unsigned threads, void* stream, void** arguments) {
   require(blocks > 0, "a kernel was launched with no blocks");
   ++state.counts["launches"];
-  enqueue(stream_of(stream), [run = reinterpret_cast<Kernel>(kernel)(arguments[0], blocks, threads)] { return run(), true; });
+  enqueue(stream_of(stream),
+          [run = reinterpret_cast<Kernel>(kernel)(arguments[0], blocks, threads)] { return run(), true; });
 }
 
 }  // namespace stand_in

@@ -15,7 +15,7 @@ hipError_t hipDeviceGet(hipDevice_t* device, int number) DOES(*device = number)
 hipError_t hipDeviceGetPCIBusId(char* text, int length, int gpu) DOES(snprintf(text, length, "0000:%02d:00.0", gpu))
 // A thread starts on GPU 0, and choosing a GPU allocates nothing there.
 hipError_t hipGetDevice(int* gpu) DOES(*gpu = current_gpu = std::max(current_gpu, 0))
-hipError_t hipSetDevice(int gpu) DOES(++state.counts["switches"], current_gpu = gpu)
+hipError_t hipSetDevice(int gpu) DOES(++switches, current_gpu = gpu)
 hipError_t hipDeviceGetStreamPriorityRange(int* lowest, int* highest) DOES(*lowest = 1, *highest = -1)
 hipError_t hipGetLastError() DOES()
 const char* hipGetErrorName(hipError_t status) { return status == hipErrorOutOfMemory ? "hipErrorOutOfMemory" : "hipErrorUnknown"; }

@@ -29,7 +29,8 @@ class Links : public Poller {
     for (; dialled_ < rank; ++dialled_) {
       const int socket = new_socket();
       const sockaddr_un address = address_of(dialled_);
-      if (connect(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address)) return close(socket), false;
+      if (connect(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address))
+        return close(socket), false;
       send(peers_[dialled_].socket = socket, &rank, sizeof rank, MSG_NOSIGNAL);
     }
     for (; accepted_ < size - 1 - rank; ++accepted_) {
@@ -49,7 +50,10 @@ class Links : public Poller {
   void post(int to, const Frame& frame) {
     if (to == rank) return peers_[to].frames.push_back(frame);
     const size_t lengths[] = {frame.call.size(), frame.data.size()};
-    peers_[to].unsent.append(reinterpret_cast<const char*>(lengths), sizeof lengths).append(frame.call).append(frame.data);
+    peers_[to]
+        .unsent.append(reinterpret_cast<const char*>(lengths), sizeof lengths)
+        .append(frame.call)
+        .append(frame.data);
     wake();
   }
 
@@ -71,7 +75,8 @@ class Links : public Poller {
   }
 
   void list(std::vector<pollfd>* descriptors) override {
-    for (Peer& peer : peers_) descriptors->push_back({peer.socket, short(POLLIN | (peer.unsent.empty() ? 0 : POLLOUT)), 0});
+    for (Peer& peer : peers_)
+      descriptors->push_back({peer.socket, short(POLLIN | (peer.unsent.empty() ? 0 : POLLOUT)), 0});
   }
 
   const int rank, size;

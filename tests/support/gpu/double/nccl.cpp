@@ -61,7 +61,8 @@ void put_on_stream(Work work) {
   const Point point = enqueue(work.stream, [=, posted = false]() mutable {
     if (comm->aborted) return true;
     for (auto& [peer, trade] : work.trades) {
-      if (!posted) comm->post(peer, {trade.call, std::string(static_cast<const char*>(trade.sent ?: ""), trade.bytes)});
+      if (!posted)
+        comm->post(peer, {trade.call, std::string(static_cast<const char*>(trade.sent ?: ""), trade.bytes)});
     }
     posted = true;
     for (auto& [peer, trade] : work.trades) {
@@ -72,7 +73,8 @@ void put_on_stream(Work work) {
     for (auto& [peer, trade] : work.trades) {
       frames[peer] = comm->take(peer);
       comm->involving[peer].pop_front();
-      matches &= require(frames[peer].call == trade.expected, frames[peer].call + " has met " + trade.expected);
+      matches &=
+          require(frames[peer].call == trade.expected, frames[peer].call + " has met " + trade.expected);
     }
     if (matches) work.conclude(frames);
     return true;
@@ -82,7 +84,8 @@ void put_on_stream(Work work) {
 }
 
 Work new_work(ncclComm* comm, cudaStream_t stream) {
-  require(comm->connected && !comm->aborted && !comm->polls_left, "a communicator was used that was not ready");
+  require(comm->connected && !comm->aborted && !comm->polls_left,
+          "a communicator was used that was not ready");
   require(comm->gpu == current_gpu, "a communicator was used while another GPU was current");
   require(group.depth, "the double takes calls only in groups");
   return {comm, stream_of(stream)};
@@ -134,7 +137,8 @@ ncclResult_t collective(const char* name, size_t count, ncclDataType_t type, int
                         cudaStream_t stream, Part part, decltype(Work::conclude) conclude) {
   Call call(name);
   Work work = new_work(comm, stream);
-  const std::string said = name + (" " + std::to_string(count)) + " " + std::to_string(type) + " " + std::to_string(detail);
+  const std::string said =
+      name + (" " + std::to_string(count)) + " " + std::to_string(type) + " " + std::to_string(detail);
   for (int peer = 0; peer < comm->size; ++peer) {
     const void* sent = part(peer);
     require(reinterpret_cast<uintptr_t>(sent) % bytes_of(type) == 0, "a buffer was not aligned");
@@ -145,43 +149,55 @@ ncclResult_t collective(const char* name, size_t count, ncclDataType_t type, int
   return ncclSuccess;
 }
 
-void unpack(const Frame& frame, void* target, size_t at = 0) { frame.data.copy(static_cast<char*>(target) + at, -1); }
+void unpack(const Frame& frame, void* target, size_t at = 0) {
+  frame.data.copy(static_cast<char*>(target) + at, -1);
+}
 
 }  // namespace
 
-ncclResult_t ncclAllReduce(const void* sent, void* received, size_t count, ncclDataType_t type, ncclRedOp_t op,
+ncclResult_t ncclAllReduce(const void* sent, void* received, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return collective(
+      __func__, count, type, op, comm, stream, [&](int) { return sent; },
+      [=](auto& frames) { reduce(frames, type, op, received); });
+}
+
+ncclResult_t ncclReduce(const void* sent, void* received, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  return collective(
+      __func__, count, type, 10 * root + op, comm, stream,
+      [&](int peer) { return peer == root ? sent : nullptr; },
+      [=](auto& frames) {
+        if (comm->rank == root) reduce(frames, type, op, received);
+      });
+}
+
+ncclResult_t ncclReduceScatter(const void* sent, void* received, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return collective(
+      __func__, count, type, op, comm, stream,
+      [&](int peer) { return static_cast<const char*>(sent) + peer * count * bytes_of(type); },
+      [=](auto& frames) { reduce(frames, type, op, received); });
+}
+
+ncclResult_t ncclAllGather(const void* sent, void* received, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return collective(__func__, count, type, op, comm, stream, [&](int) { return sent; },
-                    [=](auto& frames) { reduce(frames, type, op, received); });
+  return collective(
+      __func__, count, type, 0, comm, stream, [&](int) { return sent; },
+      [=](auto& frames) {
+        for (auto& [peer, frame] : frames) unpack(frame, received, peer * frame.data.size());
+      });
 }
 
-ncclResult_t ncclReduce(const void* sent, void* received, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
-                        ncclComm_t comm, cudaStream_t stream) {
-  return collective(__func__, count, type, 10 * root + op, comm, stream, [&](int peer) { return peer == root ? sent : nullptr; },
-                    [=](auto& frames) { if (comm->rank == root) reduce(frames, type, op, received); });
+ncclResult_t ncclBroadcast(const void* sent, void* received, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return collective(
+      __func__, count, type, root, comm, stream, [&](int) { return comm->rank == root ? sent : nullptr; },
+      [=](auto& frames) { unpack(frames[root], received); });
 }
 
-ncclResult_t ncclReduceScatter(const void* sent, void* received, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                               ncclComm_t comm, cudaStream_t stream) {
-  return collective(__func__, count, type, op, comm, stream,
-                    [&](int peer) { return static_cast<const char*>(sent) + peer * count * bytes_of(type); },
-                    [=](auto& frames) { reduce(frames, type, op, received); });
-}
-
-ncclResult_t ncclAllGather(const void* sent, void* received, size_t count, ncclDataType_t type, ncclComm_t comm,
-                           cudaStream_t stream) {
-  return collective(__func__, count, type, 0, comm, stream, [&](int) { return sent; }, [=](auto& frames) {
-    for (auto& [peer, frame] : frames) unpack(frame, received, peer * frame.data.size());
-  });
-}
-
-ncclResult_t ncclBroadcast(const void* sent, void* received, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                           cudaStream_t stream) {
-  return collective(__func__, count, type, root, comm, stream, [&](int) { return comm->rank == root ? sent : nullptr; },
-                    [=](auto& frames) { unpack(frames[root], received); });
-}
-
-ncclResult_t ncclSend(const void* sent, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* sent, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   Call call(__func__);
   group.carrier = new_work(comm, stream);
   group.transfers[peer].sent = sent;
@@ -189,7 +205,8 @@ ncclResult_t ncclSend(const void* sent, size_t count, ncclDataType_t type, int p
   return ncclSuccess;
 }
 
-ncclResult_t ncclRecv(void* received, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* received, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   Call call(__func__);
   group.carrier = new_work(comm, stream);
   group.transfers[peer].received = received;
@@ -206,7 +223,8 @@ ncclResult_t ncclGroupEnd() {
   if (!group.transfers.empty()) {
     for (auto& [peer, each] : group.transfers) {
       const std::string out = std::to_string(each.sent_bytes), in = std::to_string(each.received_bytes);
-      group.carrier.trades[peer] = {"send " + out + ", receive " + in, "send " + in + ", receive " + out, each.sent, each.sent_bytes};
+      group.carrier.trades[peer] = {"send " + out + ", receive " + in, "send " + in + ", receive " + out,
+                                    each.sent, each.sent_bytes};
     }
     group.carrier.conclude = [transfers = std::exchange(group.transfers, {})](auto& frames) {
       for (auto& [peer, each] : transfers) unpack(frames[peer], each.received);
@@ -220,7 +238,9 @@ ncclResult_t ncclGroupEnd() {
   return ncclInProgress;
 }
 
-ncclResult_t ncclGetVersion(int* code) { return *code = atoi(getenv("DOUBLE_NCCL_VERSION") ?: "22809"), ncclSuccess; }
+ncclResult_t ncclGetVersion(int* code) {
+  return *code = atoi(getenv("DOUBLE_NCCL_VERSION") ?: "22809"), ncclSuccess;
+}
 const char* ncclGetErrorString(ncclResult_t) { return "the double was told to fail"; }
 const char* ncclGetLastError(ncclComm_t) { return "in detail"; }
 
@@ -229,7 +249,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   Call call(__func__);
   require(config->magic == NCCL_API_MAGIC && config->blocking == 0, "the communicator would block");
   require(current_gpu >= 0, "NCCL was started on a thread with no GPU, which makes a context on GPU 0");
@@ -265,7 +286,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   Call call(__func__);
-  for (auto& points : comm->involving) require(points.empty(), "a communicator was destroyed at work, which may hang");
+  for (auto& points : comm->involving)
+    require(points.empty(), "a communicator was destroyed at work, which may hang");
   return end(comm);
 }
 

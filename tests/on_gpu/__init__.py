@@ -1,0 +1,1 @@
+"""Tests that only a real GPU can run. ci/gpu-check runs them."""

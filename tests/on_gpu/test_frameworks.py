@@ -1,0 +1,96 @@
+"""Races between real streams, with PyTorch's and CuPy's allocators."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import engine
+import engine.torch as hvd
+from support.gpu.ranks import GpuJob
+
+CYCLES = 200_000_000  # a tenth of a second of a GPU's time
+
+
+@pytest.fixture(scope="module", params=[(1, None), (2, None), (2, [0, 0])], ids=["1", "2", "staged"])
+def job(request):
+    size, gpus = request.param
+    with GpuJob(size, gpus=gpus) as job:
+        yield job
+
+
+def test_a_slow_producer_and_an_eager_consumer(job):
+    is_staged = job.shares_gpus
+
+    @job.run
+    def _(rank, size):
+        producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+        for turn, length in enumerate([3, 3, 50_000, 8_000_000, 3]):
+            tensor = torch.zeros(length, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(producer):
+                torch.cuda._sleep(5 * CYCLES)
+                tensor.fill_(rank + turn)
+                handles = [hvd.allreduce_async(tensor, op=hvd.Sum), hvd.allgather_async(tensor)]
+            with torch.cuda.stream(consumer):
+                total, gathered = (hvd.synchronize(handle) for handle in handles)
+                if turn == 4 and not is_staged:  # NCCL has made its connections and allocations by now
+                    assert not producer.query(), "the host has waited for the GPU"
+                assert (total == sum(range(size)) + size * turn).all()
+                assert gathered.view(size, -1).mean(1).tolist() == [each + turn for each in range(size)]
+
+
+def test_the_caching_allocator_does_not_reuse_an_input(job):
+    @job.run
+    def _(rank, size):
+        side = torch.cuda.Stream()
+        for _ in range(3):
+            tensor = torch.full((1 << 20,), rank + 1.0, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(CYCLES)
+                total = hvd.allreduce(tensor, op=hvd.Sum)
+            del tensor
+            rubbish = [torch.full((1 << 20,), -7.0, device="cuda") for _ in range(4)]
+            side.synchronize()
+            assert (total == sum(range(size + 1))).all()
+            del rubbish
+
+
+def test_gradients_that_are_computed_on_several_streams(job):
+    @job.run
+    def _(rank, size):
+        class Slow(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, tensor: tensor.clone())
+            backward = staticmethod(lambda ctx, grad: torch.cuda._sleep(CYCLES) or grad.clone())
+
+        torch.manual_seed(0)
+        branches = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(2)).cuda()
+        reference, side = copy.deepcopy(branches), torch.cuda.Stream()
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(branches.parameters(), lr=0.1))
+        batch = torch.randn(size, 8, 64, device="cuda")
+        sum(branch(batch).square().mean() for branch in reference).backward()
+        side.wait_stream(torch.cuda.current_stream())
+        first = branches[0](batch[rank]).square().mean()
+        with torch.cuda.stream(side):
+            second = Slow.apply(branches[1](batch[rank])).square().mean()
+        torch.cuda.current_stream().wait_stream(side)
+        (first + second).backward()
+        optimizer.synchronize()
+        for ours, expected in zip(branches.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, expected.grad)
+
+
+def test_cupy(job):
+    @job.run
+    def _(rank, size):
+        del sys.modules["cupy"]  # the stand-in
+        import cupy
+
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+                torch.cuda._sleep(CYCLES)
+            own = cupy.full((5, 3), rank + 1, cupy.float32).T
+            assert engine.allreduce(own, op=engine.Max).tolist() == [[size] * 5] * 3
+            assert engine.allgather(own[0, :1]).tolist() == list(range(1, size + 1))
