@@ -133,7 +133,12 @@ REFUSALS = [
     ),
     (lambda: engine.allreduce(ONES, op=9), ValueError, "op must be"),
     (lambda: engine.allreduce(ONES, op="sum"), ValueError, "op must be"),
-    (lambda: engine.allreduce(ONES, op=engine.Adasum), ValueError, "Adasum is not supported"),
+    (lambda: engine.reducescatter(ONES, op=engine.Adasum), ValueError, "Adasum is for allreduce only"),
+    (
+        lambda: engine.allreduce(np.ones(2, int), op=engine.Adasum),
+        ValueError,
+        "Adasum is not defined on int64",
+    ),
     (lambda: engine.allreduce(ONES, True, op=engine.Sum), ValueError, "not both"),
     (lambda: engine.allreduce(ONES, "my name"), TypeError, "average must be"),
     (lambda: engine.allreduce(ONES, prescale_factor=np.nan), ValueError, "prescale_factor must be finite"),

@@ -132,6 +132,33 @@ def test_half_types_accumulate_in_float32(job):
             assert_same(total, np.full(20_000, size - 2 if size > 1 else large, dtype))
 
 
+def test_adasum(job):
+    def check(rank, size):
+        shapes = [(), (0,), (3,), (7, 5), (size,), (13, 1601)]
+        results = []
+        for dtype, tolerance in zip(FLOATS, (2e-3, 2e-2, 1e-5, 1e-12), strict=True):
+            random = np.random.default_rng(0)
+            members = [list((random.standard_normal((size, *shape)) + 1).astype(dtype)) for shape in shapes]
+            members[2][-1] *= 0
+            own = [np.array(each[rank], order="F" if rank % 2 else "C") for each in members]
+            results += engine.grouped_allreduce(
+                own, op=engine.Adasum, prescale_factor=2, postscale_factor=-0.25
+            )
+            for result, each in zip(results[-len(shapes) :], members, strict=True):
+                expected = -0.5 * reference.adasum(each)
+                np.testing.assert_allclose(result.astype(float), expected, rtol=tolerance, atol=tolerance)
+        for _ in range(2):  # the second time it is cached, and small enough to ride with its announcement
+            orthogonal = np.eye(size)[rank].copy()
+            assert engine.allreduce_(orthogonal, op=engine.Adasum, name="a").tolist() == [1] * size
+        assert engine.allreduce(np.full(2, 3.0), op=engine.Adasum).tolist() == [3, 3]
+        if rank == 0:
+            assert engine.allreduce(np.arange(5.0), op=engine.Adasum).tolist() == [0, 1, 2, 3, 4]
+        engine.join()
+        return b"".join(each.tobytes() for each in results)
+
+    assert len(set(job.run(check))) == 1
+
+
 def test_tensors_of_many_chunks(job):
     @job.run
     def _(rank, size):

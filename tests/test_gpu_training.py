@@ -5,6 +5,7 @@ then waits for each result. tests/on_gpu has the races between streams.
 """
 
 import copy
+import functools
 import os
 import re
 import sys
@@ -19,6 +20,7 @@ from engine.torch._streams import Producers
 from engine.torch._tensors import TENSORS, Tensors
 from support.gpu import driver
 from support.gpu.ranks import REAL, GpuJob
+from support.models import check_batch_norm
 from support.programs import output_of
 
 DEVICE = "cuda" if REAL else "cpu"
@@ -82,6 +84,11 @@ def test_optimizer_state_and_sparse_gradients(job):
         optimizer.synchronize()
         assert table.weight.grad.to_dense()[:3, 0].tolist() == [1, 0.5, 0]
 
+        if rank == 1:
+            gathered = hvd.sparse_allreduce_async(table.weight.grad, "alone", hvd.Sum)()
+            assert torch.equal(gathered.to_dense(), table.weight.grad.to_dense())
+        hvd.join()
+
         weight = torch.ones(3, device=DEVICE, requires_grad=True)
         adam = torch.optim.Adam([weight])
         if rank == 1:
@@ -95,6 +102,10 @@ def test_optimizer_state_and_sparse_gradients(job):
             weight.device,
         )
         assert state["exp_avg"].tolist() == pytest.approx([0.1] * 3)
+
+
+def test_batch_norm(job):
+    job.run(functools.partial(check_batch_norm, device=DEVICE))
 
 
 def test_a_gradient_is_sent_after_the_stream_that_computed_it():

@@ -1,6 +1,5 @@
 """Training on several ranks against one process on the joined batch."""
 
-import copy
 import warnings
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 import engine.torch as hvd
+from support.models import Net, adamw, assert_equal_models, sgd, train, twins, with_rare_layer
 from support.ranks import Job
 
 
@@ -16,63 +16,6 @@ from support.ranks import Job
 def job(request):
     with Job(request.param) as job:
         yield job
-
-
-class Net(nn.Module):
-    """`rare` is used only for some batches, and `unused` for none. `wide` is larger than a burst."""
-
-    def __init__(self, seed=0, wide=8):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.first, self.wide, self.last = nn.Linear(4, 8), nn.Linear(8, wide), nn.Linear(wide, 1)
-        self.rare, self.unused = nn.Linear(8, 8), nn.Linear(1, 1)
-        self.double()
-
-    def forward(self, seed, rare=True):
-        data = torch.randn(5, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-        hidden = self.first(data[:, :4]).tanh()
-        hidden = self.rare(hidden) if rare else hidden
-        return (self.last(self.wide(hidden).tanh()) - data[:, 4:]).square().mean()
-
-
-def adamw(model):
-    return AdamW(model.parameters(), lr=0.01, weight_decay=0.3)
-
-
-def sgd(model):
-    return SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
-
-
-def twins(model, make=sgd, **keywords):
-    """The model with a distributed optimizer, and a copy with a plain one."""
-    alone = copy.deepcopy(model)
-    return (
-        model,
-        hvd.DistributedOptimizer(make(model), model.named_parameters(), **keywords),
-        alone,
-        make(alone),
-    )
-
-
-def assert_equal_models(model, alone, tolerance=1e-9):
-    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=tolerance, atol=tolerance)
-    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
-    assert torch.equal(hvd.broadcast(flat, 0), flat)
-
-
-def train(optimizer, ranks, loss, steps=4, passes=1, divisor=None, **zeroing):
-    for step in range(steps):
-        optimizer.zero_grad(**zeroing)
-        for part in range(passes):
-            (
-                sum(loss(100 * step + 10 * part + rank, step, rank) for rank in ranks)
-                / (divisor or len(ranks))
-            ).backward()
-        optimizer.step()
-
-
-def with_rare_layer(model):
-    return lambda seed, step, rank: model(seed, rare=(step, rank) in [(0, 1), (2, 0), (3, 0), (3, 1)])
 
 
 OPTIONS = {
@@ -432,7 +375,7 @@ def test_bad_arguments(job):
             ({"named_parameters": list(model.named_parameters())[1:]}, "leaves out 1"),
             ({"named_parameters": [("same", each) for each in model.parameters()]}, "unique"),
             ({"backward_passes_per_step": 0}, "backward_passes_per_step"),
-            ({"op": hvd.Adasum}, "Adasum"),
+            ({"op": 9}, "op must be"),
             ({"op": hvd.Sum, "gradient_predivide_factor": 2}, "needs op=Average"),
             ({"groups": -1}, "groups must be"),
             ({"groups": [model.last.bias]}, "groups must be"),

@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from engine._errors import warn
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
-from engine.core._runtime import Average, Max, Min, Product, Sum, size
+from engine.core._runtime import Adasum, Average, Max, Min, Product, Sum, size
+from engine.torch._adasum import combining_steps, share_overflow
 from engine.torch._autograd import collectives
 from engine.torch._reducer import Reducer
+from engine.torch._scaling import watch_scalers
 from engine.torch._state import load_in_place
 from engine.torch._transfers import Options
 from engine.training._compression import Compressor, NoneCompressor
@@ -26,17 +28,18 @@ class _Distributed(torch.optim.Optimizer):
     """Goes ahead of the wrapped optimizer's class among the bases of a new one."""
 
     _reducer: Reducer
-    _communicates: bool
+    _communicates: bool  # its gradients
+    _combines_steps: bool  # by Adasum, instead
     _skipping = False
-    # The reducer's count of passes when the gradients were last reduced or zeroed; when the user
-    # last synchronized them; and when that was done for GradScaler.
-    _settled_at = 0
+    # The reducer's count of passes when the user last synchronized the gradients, and when that was
+    # done for GradScaler.
     _synchronized_at: int | None = None
     _unscaled_at: int | None = None
 
     def synchronize(self) -> None:
         """Wait until every gradient is reduced, so that they can be clipped or inspected."""
-        self._reduce()
+        if self._unscaled_at != self._reducer.passes_seen:
+            self._reduce()
         self._synchronized_at = self._reducer.passes_seen
 
     @contextmanager
@@ -47,6 +50,16 @@ class _Distributed(torch.optim.Optimizer):
             yield
         finally:
             self._skipping = False
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes within this only add up. The next outside it sends the sum, or else `step` does."""
+        ledger = self._reducer.ledger
+        before, ledger.counts_passes = ledger.counts_passes, False
+        try:
+            yield
+        finally:
+            ledger.counts_passes = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._reducer.ledger.set_passes(passes)
@@ -72,7 +85,8 @@ class _Distributed(torch.optim.Optimizer):
                 )
             self._reduce()
         self._synchronized_at = self._unscaled_at = None
-        return super().step(**kwargs) if closure is None else super().step(closure, **kwargs)
+        with combining_steps(reducer) if self._combines_steps else nullcontext():
+            return super().step(**kwargs) if closure is None else super().step(closure, **kwargs)
 
     # Otherwise PyTorch wraps this step as well as the inner one, and step hooks run twice.
     step.hooked = True  # type: ignore[attr-defined]
@@ -80,7 +94,6 @@ class _Distributed(torch.optim.Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Takes `set_to_none`, as the wrapped optimizer does. Gradients on their way are thrown away."""
         self._reducer.ledger.discard(self._reducer)
-        self._settled_at = self._reducer.passes_seen
         self._synchronized_at = self._unscaled_at = None
         super().zero_grad(*args, **kwargs)
 
@@ -90,27 +103,18 @@ class _Distributed(torch.optim.Optimizer):
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError("a DistributedOptimizer cannot be pickled or copied; save its state_dict()")
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # GradScaler.step() asks this just before it unscales the gradients and looks for overflow.
-        if not self._skipping and self._reducer.passes_seen != self._settled_at:
+    def _before_unscaling(self) -> None:
+        passes = self._reducer.passes_seen
+        if self._combines_steps:  # doing this twice does no harm
+            share_overflow(self._reducer)
+        elif not self._skipping and passes not in (self._synchronized_at, self._unscaled_at):
             self._reduce()
-            self._unscaled_at = self._reducer.passes_seen
-        return bool(
-            vars(self).get(
-                "_step_supports_amp_scaling", getattr(super(), "_step_supports_amp_scaling", False)
-            )
-        )
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        vars(self)["_step_supports_amp_scaling"] = value
+            self._unscaled_at = passes
 
     def _reduce(self) -> None:
         if self._communicates:
             self._reducer.check_in_charge()
             self._reducer.ledger.finish(self._reducer)
-            self._settled_at = self._reducer.passes_seen
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         reducer = self._reducer
@@ -168,10 +172,8 @@ def DistributedOptimizer(
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, _Distributed):
         raise ValueError("the optimizer is already a DistributedOptimizer")
-    if op not in (Average, Sum, Min, Max, Product):
-        raise ValueError(
-            f"op must be Average, Sum, Min, Max or Product (Adasum is not supported), not {op!r}"
-        )
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     if not 0 < gradient_predivide_factor < math.inf:
         raise ValueError(
             f"gradient_predivide_factor must be positive and finite, not {gradient_predivide_factor!r}"
@@ -183,7 +185,8 @@ def DistributedOptimizer(
         raise process_set._why_unusable()
     groups = _checked_groups(groups, num_groups)
 
-    communicates = bool(process_set.included()) and len(process_set.ranks) > 1
+    has_peers = bool(process_set.included()) and len(process_set.ranks) > 1
+    communicates = has_peers and op != Adasum
     ledger = Ledger(Namespace(prefix, process_set), process_set, backward_passes_per_step)
     options = Options(compression, op, gradient_predivide_factor, process_set)
     reducer = Reducer(
@@ -198,6 +201,8 @@ def DistributedOptimizer(
 
     wrapper: Any = object.__new__(type(type(optimizer).__name__, (_Distributed, type(optimizer)), {}))
     vars(wrapper).update(vars(optimizer), _reducer=reducer, _communicates=communicates)
+    wrapper._combines_steps = has_peers and op == Adasum
+    watch_scalers()
     if vars(wrapper).pop("step", None) is not None:
         # A scheduler has patched the old optimizer's step, to warn if it is never called.
         optimizer._opt_called = True  # type: ignore[attr-defined]

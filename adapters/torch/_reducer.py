@@ -1,5 +1,6 @@
 """Hooks on an optimizer's parameters, which feed its ledger."""
 
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,8 +19,8 @@ from engine.training._naming import keyed
 _reducers_of: "weakref.WeakValueDictionary[int, weakref.WeakSet[Reducer]]" = weakref.WeakValueDictionary()
 
 
-def _remove_hooks(hooks: dict[int, RemovableHandle]) -> None:
-    for hook in hooks.values():
+def _remove_hooks(hooks: dict[int, list[RemovableHandle]]) -> None:
+    for hook in itertools.chain(*hooks.values()):
         hook.remove()
 
 
@@ -47,7 +48,7 @@ class Reducer:
         self._parameters: list[torch.Tensor] = []
         self._sharers: list[weakref.WeakSet[Reducer]] = []
         self._indices: dict[int, int] = {}  # by id
-        self._hooks: dict[int, RemovableHandle] = {}
+        self._hooks: dict[int, list[RemovableHandle]] = {}
         self._producers = Producers()
         self._lost: str | None = None  # the key of a parameter that a newer optimizer took over
         weakref.finalize(self, _remove_hooks, self._hooks)
@@ -100,6 +101,16 @@ class Reducer:
                         self._hook(index)
         return trained
 
+    def trained(self) -> dict[str, torch.Tensor]:
+        """By the name of its request."""
+        self.refresh()
+        ledger = self.ledger
+        return {
+            ledger.namespace.name(ledger.key(index)): parameter
+            for index, parameter in enumerate(self._parameters)
+            if parameter.requires_grad
+        }
+
     def form(self, index: int) -> int:
         """A sparse gradient's form is DENSE plus the number of its sparse dimensions."""
         grad = self._parameters[index].grad
@@ -144,6 +155,10 @@ class Reducer:
     def _hook(self, index: int) -> None:
         reference = weakref.ref(self)  # parameters must not keep a discarded optimizer at work
 
+        def before_gradient(_: torch.Tensor) -> None:
+            if (reducer := reference()) is not None and index in reducer.ledger.begun:
+                reducer._notice_zeroing(index)
+
         def on_gradient(parameter: torch.Tensor) -> None:
             if (reducer := reference()) is not None:
                 reducer.passes_seen += 1
@@ -152,4 +167,13 @@ class Reducer:
                 if len(reducer._sharers[index]) == 1:
                     reducer.ledger.record_pass(index, reducer)
 
-        self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(on_gradient)
+        parameter = self._parameters[index]
+        self._hooks[index] = [
+            parameter.register_hook(before_gradient),
+            parameter.register_post_accumulate_grad_hook(on_gradient),
+        ]
+
+    def _notice_zeroing(self, index: int) -> None:
+        """A module's zero_grad() throws the window away as the optimizer's does, but does not tell us."""
+        if all(self._parameters[each].grad is None for each in itertools.chain([index], self.ledger.begun)):
+            self.ledger.discard(self)

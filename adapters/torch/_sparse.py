@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from engine.core import _calls
 from engine.core._process_set import ProcessSet, global_process_set
 from engine.core._runtime import Average, Sum, synchronize
-from engine.torch._autograd import collectives
+from engine.torch._tensors import TENSORS
 
 
 def sparse_allreduce_async(
@@ -19,7 +20,7 @@ def sparse_allreduce_async(
         raise ValueError(f"sparse_allreduce {name!r}: op must be Average or Sum, not {op!r}")
     # The last tensor has no elements. Its shape makes the ranks agree on the sparse tensor's.
     parts = [tensor._indices().t(), tensor._values(), tensor._values().new_empty((0, *tensor.shape))]
-    handle = collectives.grouped_allgather_async(parts, name, process_set)
+    handle = _calls.allgather_despite_joins(TENSORS, _calls.ASYNC | _calls.GROUPED, parts, name, process_set)
     shape, ranks = tensor.shape, len(process_set.ranks)
     results: list[torch.Tensor] = []
 

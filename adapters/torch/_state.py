@@ -11,6 +11,7 @@ from engine.core import _calls
 from engine.core._process_set import ProcessSet, global_process_set
 from engine.core._runtime import rank, synchronize
 from engine.torch._autograd import collectives
+from engine.training._ledger import wait_for_all
 from engine.training._naming import escape, keyed
 from engine.training._objects import allgather_object, broadcast_object
 
@@ -44,18 +45,11 @@ def broadcast_parameters(
         )
 
     handles = []
-    errors = []
     try:
         for key, tensor in tensors.items():
             handles.append(collectives.broadcast_async_(tensor, root_rank, f"{label}/{key}", process_set))
     finally:
-        for handle in handles:
-            try:
-                synchronize(handle)
-            except MismatchError as error:
-                errors.append(error)
-    if errors:
-        raise errors[0]
+        wait_for_all(synchronize, handles)
 
 
 @dataclass

@@ -9,12 +9,13 @@ from cython.operator cimport dereference as deref, preincrement
 from libc.string cimport memcpy
 
 from engine.backends._interface cimport ALLREDUCE, JOIN
+from engine.backends._reduction cimport ADASUM
 from engine.backends._views cimport View, read_view
 from engine.core._announcement cimport DESCRIBE, JOINED, WAITING, Header, RecordHead, RecordType, lowest_bit
 from engine.core._cache cimport NO_SLOT, SLOT_BITS
 from engine.core._planner cimport NOBODY, Plan, Step
 from engine.core._request cimport Claim, Refusal
-from engine.core._signature cimport NAMED_FORMS, is_unnamed, set_any_turn_key, turn_of
+from engine.core._signature cimport NAMED_FORMS, Head, is_unnamed, set_any_turn_key, turn_of
 
 
 ctypedef map[uint64_t, Request*].iterator Turn
@@ -255,5 +256,7 @@ cdef const View* find_rider(Announcer self, const uint64_t* words, uint32_t coun
     else:
         return NULL
     if request.kind != ALLREDUCE or request.tensors.size() != 1 or request.on_gpu:
+        return NULL
+    if (<const Head*>request.signature.data()).op == <int>ADASUM:
         return NULL
     return &request.tensors[0].input if request.tensors[0].input.bytes <= self.record_limit else NULL

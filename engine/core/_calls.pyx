@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, JOIN, REDUCESCATTER, Kind,
 )
-from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, SUM, ReduceOp
+from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, FLOAT16, FLOAT64, SUM, ReduceOp
 from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport View, set_strided
 from engine.core._executor cimport scattered_rows
@@ -53,6 +53,13 @@ def reducescatter(arrays, int flags, tensors, name, process_set, op, prescale, p
 
 def allgather(arrays, int flags, tensors, name, process_set):
     return submit(port_of(process_set), arrays, flags, plain(ALLGATHER), tensors, name, None)
+
+
+def allgather_despite_joins(arrays, int flags, tensors, name, process_set):
+    """A rank that has joined gives no rows."""
+    cdef Head head = plain(ALLGATHER)
+    head.op = SUM
+    return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
 
 
 def alltoall(arrays, int flags, tensors, name, process_set, splits):
@@ -117,10 +124,10 @@ cdef Head reducing(Kind kind, op, prescale, postscale) except *:
     if op is not None:
         is_integer = type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool)
         if not is_integer or not 0 <= op < len(OPS):
-            raise ValueError(f"op must be Average, Sum, Min, Max or Product, not {op!r}")
+            raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
         head.op = op
-        if head.op == <int>ADASUM:
-            raise ValueError("op=Adasum is not supported; use Average or Sum")
+        if head.op == <int>ADASUM and kind != ALLREDUCE:
+            raise ValueError("op=Adasum is for allreduce only")
     head.prescale = factor(prescale, "prescale_factor")
     head.postscale = factor(postscale, "postscale_factor")
     return head
@@ -242,10 +249,12 @@ cdef inline int set_view(View* view, const Layout* layout) except -1:
 
 
 cdef int check_reduction(Head head, const Layout* layout) except -1:
+    if head.op == <int>ADASUM and FLOAT16 <= layout.dtype <= FLOAT64:
+        return 0
     # The rank count is any above 1, so that a program is refused at every size or at none.
     if make_reduction(0, layout.dtype, <ReduceOp>head.op, head.prescale, head.postscale, 2).kernel != NULL:
         return 0
-    if layout.dtype == BOOL:
+    if layout.dtype == BOOL and head.op != <int>ADASUM:
         raise ValueError(
             "bool tensors can be neither averaged nor scaled; use op=Max or Sum (or), or Min or Product (and)"
         )

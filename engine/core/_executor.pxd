@@ -2,6 +2,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
+from engine.backends._adasum cimport Adasum
 from engine.backends._interface cimport Backend, Operation
 from engine.backends._views cimport View
 from engine.core._announcement cimport Announcement
@@ -13,6 +14,7 @@ from engine.core._request cimport Request
 
 cdef class Executor:
     cdef Backend backend
+    cdef Adasum adasum
     cdef Gpus gpus
     cdef vector[int] ranks  # global
     cdef int64_t fusion_threshold
@@ -24,7 +26,8 @@ cdef class Executor:
     cdef int batch_count
     cdef int batch_index
     cdef Operation operation
-    cdef PyObject* gpu  # the back end that has the operation, unless that is the CPU's
+    cdef PyObject* carrier  # the back end that has the operation
+    cdef PyObject* gpu  # the same if it is a GPU's, else NULL
     cdef View absent  # stands in for the tensors of a rank that has joined
     cdef vector[const char*] payloads
 

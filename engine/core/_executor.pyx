@@ -4,7 +4,7 @@ cimport cython
 
 from engine.backends._gpu cimport Fence, GpuBackend, shared
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER, Kind
-from engine.backends._reduction cimport ReduceOp
+from engine.backends._reduction cimport ADASUM, ReduceOp
 from engine.backends._streams cimport Contributions, empty_streams, extend_stream, reduce_stream
 from engine.backends._sync cimport release
 from engine.backends._views cimport set_contiguous
@@ -17,13 +17,14 @@ from engine.core._signature cimport Extent, rows_vary
 
 @cython.final
 cdef class Executor:
-    def __cinit__(self, Backend backend, Gpus gpus, list ranks, int64_t fusion_threshold, int simd_level):
-        self.backend = backend
+    def __cinit__(self, Adasum adasum, Gpus gpus, list ranks, int64_t fusion_threshold, int simd_level):
+        self.backend = adasum.inner
+        self.adasum = adasum
         self.gpus = gpus
         self.ranks = ranks
         self.fusion_threshold = fusion_threshold
         self.simd_level = simd_level
-        self.payloads.resize(backend.size)
+        self.payloads.resize(self.backend.size)
 
     cdef int begin(
         self, const Plan* plan, vector[Request*]* requests, const Announcement* announcements
@@ -47,7 +48,7 @@ cdef class Executor:
         return start_batch(self)
 
     cdef int advance(self) except -1 nogil:
-        cdef int status = self.backend.advance() if self.gpu == NULL else (<Backend>self.gpu).advance()
+        cdef int status = (<Backend>self.carrier).advance()
         if status != <int>DONE:
             return status
         cdef Batch* batch = &self.batches[self.batch_index]
@@ -102,13 +103,19 @@ cdef int start_batch(Executor self) except -1 nogil:
 
 
 cdef int start_operation(Executor self, Batch* batch) except -1 nogil:
-    if self.counting or not batch.place:
-        return self.backend.start(&self.operation)
+    if batch.place and not self.counting:
+        self.carrier = self.gpu = self.gpus.backend(batch.place)
+        follow_inputs(self, batch)
+    else:
+        self.carrier = <PyObject*>self.adasum if batch.head.op == <int>ADASUM else <PyObject*>self.backend
+    return (<Backend>self.carrier).start(&self.operation)
+
+
+cdef int follow_inputs(Executor self, Batch* batch) except -1 nogil:
     cdef Fence* followed = NULL
     cdef bint awaited = False
     cdef Request* request
     cdef Part part
-    self.gpu = self.gpus.backend(batch.place)
     for part in batch.parts:
         request = self.requests[0][part.step]
         if request != NULL:
@@ -117,7 +124,7 @@ cdef int start_operation(Executor self, Batch* batch) except -1 nogil:
                 followed = request.tensors[part.tensor].ready
                 (<GpuBackend>self.gpu).follow(followed)
     (<GpuBackend>self.gpu).awaited = awaited
-    return (<Backend>self.gpu).start(&self.operation)
+    return 0
 
 
 cdef int reduce_payloads(Executor self, const Announcement* announcements) except -1 nogil:
@@ -212,6 +219,9 @@ cdef int lay_out_counts(Executor self, Batch* batch) except -1 nogil:
     cdef Part part
     self.own_rows.clear()
     for part in batch.parts:
+        if self.requests[0][part.step] == NULL:  # this rank has joined
+            self.own_rows.push_back(0)
+            continue
         for rows in tensor_of(self, part).rows:
             self.own_rows.push_back(rows)
     self.all_rows.resize(self.own_rows.size() * size)
@@ -234,6 +244,11 @@ cdef int lay_out_counted(Executor self, Batch* batch) except -1 nogil:
     cdef Tensor* tensor
     for index in range(parts):
         row_bytes = extent_of(self, batch.parts[index]).row_bytes
+        if self.requests[0][batch.parts[index].step] == NULL:
+            for sender in range(size):
+                bytes = self.all_rows[sender * parts + index] * row_bytes
+                extend_stream(&op.receives[sender], &self.absent, 0, bytes)
+            continue
         tensor = tensor_of(self, batch.parts[index])
         first = 0
         for send in range(sends):

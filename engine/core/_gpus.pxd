@@ -7,7 +7,7 @@ from engine.backends._interface cimport Backend
 
 
 cdef class Gpus:
-    cdef Backend host
+    cdef Backend host, adasum
     cdef list ranks
     cdef object settings
     cdef bint on_one_machine

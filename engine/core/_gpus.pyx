@@ -36,8 +36,9 @@ cdef Gpu open_gpu(int device_type, int number):
 
 @cython.final
 cdef class Gpus:
-    def __cinit__(self, Backend host, list ranks, settings, bint on_one_machine):
+    def __cinit__(self, Backend host, Backend adasum, list ranks, settings, bint on_one_machine):
         self.host = host
+        self.adasum = adasum
         self.ranks = ranks
         self.settings = settings
         self.on_one_machine = on_one_machine
@@ -118,7 +119,7 @@ cdef int attach(Gpus self, Gpu gpu) except -1:
 
 
 cdef int make_backend(Gpus self, int place) except -1:
-    made = imported("_backend").NcclBackend(self.host, self.ranks, self.settings)
+    made = imported("_backend").NcclBackend(self.host, self.adasum, self.ranks, self.settings)
     backend = self.owned.setdefault(place, made)
     store(&self.backends[place], <PyObject*>backend)
     store[int](&self.end, max(self.end, place + 1))

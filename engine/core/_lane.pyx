@@ -2,9 +2,12 @@
 
 cimport cython
 
+from engine.backends._adasum cimport Adasum
 from engine.backends._gpu cimport GpuBackend
 from engine.backends._interface cimport BLOCKED, IDLE, MOVED, Fabric
+from engine.backends._reduction cimport FLOAT64, SUM
 from engine.backends._sync cimport exchange, release, store
+from engine.core._kernels cimport make_reduction
 
 from engine.core._kernels import LEVELS
 
@@ -23,10 +26,11 @@ cdef class Lane:
         if lane.backend is None:
             return None
         lane.announcer.sends_payloads = not lane.backend.forbids_payloads
-        lane.gpus = Gpus(lane.backend, ranks, settings, on_one_machine)
-        lane.executor = Executor(
-            lane.backend, lane.gpus, ranks, settings.fusion_threshold, LEVELS.index(settings.simd)
-        )
+        cdef int level = LEVELS.index(settings.simd)
+        cdef Adasum adasum = Adasum()
+        adasum.inner, adasum.summing = lane.backend, make_reduction(level, FLOAT64, SUM, 1, 1, len(ranks))
+        lane.gpus = Gpus(lane.backend, adasum, ranks, settings, on_one_machine)
+        lane.executor = Executor(adasum, lane.gpus, ranks, settings.fusion_threshold, level)
         lane.messages.resize(len(ranks))
         return lane
 

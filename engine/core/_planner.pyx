@@ -7,10 +7,11 @@ cimport cython
 from cython.operator cimport dereference as deref, preincrement
 from libc.string cimport memcmp, memcpy
 
-from engine.backends._interface cimport ALLREDUCE, BARRIER
 from engine.core._announcement cimport DESCRIBE, JOINED, WAITING, RecordHead, lowest_bit, parse_announcement
 from engine.core._cache cimport NO_SLOT, SLOT_BITS
-from engine.core._signature cimport NAMED_FORMS, Signature, decode, is_unnamed, set_any_turn_key, set_turn_key
+from engine.core._signature cimport (
+    NAMED_FORMS, Signature, decode, goes_on_despite_joins, is_unnamed, set_any_turn_key, set_turn_key,
+)
 
 
 ctypedef map[string, vector[Claim]].iterator Entry
@@ -157,11 +158,10 @@ cdef inline Step* add_step(Planner self, const SignaturePtr& signature) except N
 
 
 cdef int refuse_without_joined(Planner self, Step* step, const vector[Claim]* claims) except -1 nogil:
-    """Ranks that have joined can stand in with zeros for an allreduce, and for nothing that has a shape."""
-    cdef int kind = step.signature.get().head.kind, rank
+    cdef int rank
     cdef vector[char] claimed
     cdef size_t i
-    if kind == <int>ALLREDUCE or kind == <int>BARRIER:
+    if goes_on_despite_joins(step.signature.get().head):
         return 0
     claimed.resize(self.size)
     for i in range(claims.size() if claims != NULL else 0):

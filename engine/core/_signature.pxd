@@ -6,8 +6,8 @@ from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from engine.backends._interface cimport ALLGATHER, ALLTOALL, Kind
-from engine.backends._reduction cimport DType
+from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, Kind
+from engine.backends._reduction cimport SUM, DType
 from engine.backends._views cimport Axis
 
 
@@ -49,6 +49,11 @@ ctypedef shared_ptr[Signature] SignaturePtr
 
 cdef inline bint rows_vary(int kind) noexcept nogil:
     return kind == <int>ALLGATHER or kind == <int>ALLTOALL
+
+
+cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:
+    """A rank that has joined adds zeros to an allreduce. It gives no rows to an allgather that asks so."""
+    return head.kind in (<int>ALLREDUCE, <int>BARRIER) or (head.kind == <int>ALLGATHER and head.op == <int>SUM)
 
 
 cdef inline int form_of(Kind kind, bint grouped) noexcept nogil:

@@ -6,8 +6,8 @@ gradients. A gradient that only some ranks have counts as zeros on the rest, and
 has stays absent, as it would in one process.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy
 
@@ -17,6 +17,7 @@ from engine.core._process_set import ProcessSet
 from engine.training._collectives import numpy_collectives as _collectives
 from engine.training._naming import Namespace
 
+T = TypeVar("T")
 ABSENT, DENSE = 0, 1  # the form of a gradient; an adapter may give meaning to higher numbers
 _USED, _DISCARDED = 0, 1  # how a window ended; the census starts with a flag for each
 # Gradients are sent in bursts. Between two layers of backward the caches are cold, and sending a
@@ -47,9 +48,22 @@ def split_evenly(indices: Sequence[int], groups: int) -> list[list[int]]:
     return [part.tolist() for part in numpy.array_split(numpy.array(indices, int), groups) if len(part)]
 
 
+def wait_for_all(wait: Callable[[T], object], pending: Iterable[T]) -> None:
+    """Raises the first error, but only at the end: one that fails must not leave the others writing."""
+    errors = []
+    for each in pending:
+        try:
+            wait(each)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 class Ledger:
     def __init__(self, namespace: Namespace, process_set: ProcessSet, passes: int) -> None:
         self.namespace = namespace
+        self.counts_passes = True  # otherwise they only add up, and nothing is sent
         self.set_passes(passes)
         self._process_set = process_set
         self._keys: list[str] = []
@@ -90,6 +104,11 @@ class Ledger:
         """Whether any of this rank's gradients has had all its passes, and so may be on its way."""
         return bool(self._ready)
 
+    @property
+    def begun(self) -> Collection[int]:
+        """The gradients that have had a pass in this window."""
+        return self._passes_made
+
     def record_pass(self, index: int, gradients: Gradients) -> None:
         """A backward pass has added to a gradient. After the window's last pass, it is sent."""
         if index in self._ready or self._census is not None:
@@ -97,8 +116,8 @@ class Ledger:
                 f"the gradient of {self._keys[index]!r} was computed more than backward_passes_per_step="
                 f"{self.passes} times before step() or the optimizer's zero_grad(); raise that number"
             )
-        self._passes_made[index] = made = self._passes_made.get(index, 0) + 1
-        if made < self.passes:
+        self._passes_made[index] = made = self._passes_made.get(index, 0) + self.counts_passes
+        if made < self.passes or not self.counts_passes:
             return
         self._ready.add(index)
         self._queue.append(index)
@@ -171,7 +190,7 @@ class Ledger:
                 if forms[index] and unit[0] not in self._transfers:
                     self._send(unit, [forms[member] for member in unit], gradients)
             transfers = list(self._transfers.values())
-            self._wait(transfers)
+            wait_for_all(lambda transfer: transfer.wait(), transfers)
         except Exception:
             self._open_window()
             raise
@@ -185,15 +204,3 @@ class Ledger:
         if ending == _USED:
             for transfer in transfers:
                 transfer.deliver(forms)
-
-    @staticmethod
-    def _wait(transfers: Sequence[Transfer]) -> None:
-        """One that fails must not leave the others writing to gradients."""
-        errors = []
-        for transfer in transfers:
-            try:
-                transfer.wait()
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]

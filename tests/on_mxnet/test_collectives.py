@@ -176,7 +176,7 @@ def test_bad_arguments(pair):
             (ValueError, "'csr'", lambda: hvd.allgather(own.tostype("csr"))),
             (ValueError, "priority", lambda: hvd.allreduce(own, priority=0.5)),
             (ValueError, "root_rank is 2", lambda: hvd.broadcast(own, 2)),
-            (ValueError, "Adasum", lambda: hvd.allreduce(own, op=hvd.Adasum)),
+            (ValueError, "Adasum", lambda: hvd.reducescatter(own, op=hvd.Adasum)),
             (ValueError, "add up to 3", lambda: hvd.alltoall(own, [1, 2])),
         ]:
             with pytest.raises(error, match=words):

@@ -59,6 +59,17 @@ def reduce(arrays, op, prescale=1.0, postscale=1.0):
         return (total.view(real) / real(divisor) * real(postscale)).view(wide).astype(dtype).reshape(shape)
 
 
+def adasum(arrays):
+    """By its formula, in float64: of the largest power of two of the ranks, and the rest."""
+    if len(arrays) == 1:
+        return np.asarray(arrays[0]).astype(np.float64)
+    half = 1 << (len(arrays) - 1).bit_length() - 1
+    a, b = adasum(arrays[:half]), adasum(arrays[half:])
+    return sum(
+        (1 - np.vdot(a, b) / (2 * np.vdot(each, each))) * each if each.any() else each for each in (a, b)
+    )
+
+
 def _scale_integer(value, factor, divisor):
     if factor != 1:
         return int(value * factor / divisor)

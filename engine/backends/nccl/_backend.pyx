@@ -13,6 +13,7 @@ from engine.backends._gpu cimport Fence, Gpu, GpuBackend, shared
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED, Backend, Operation,
 )
+from engine.backends._reduction cimport ADASUM
 from engine.backends._sync cimport monotonic_ns, release
 from engine.backends.nccl._api cimport NON_BLOCKING_STREAM, NOT_READY, Guard, Handle, UniqueId
 from engine.backends.nccl._communicator cimport Communicator
@@ -62,7 +63,7 @@ cdef class NcclBackend(GpuBackend):
     cdef bint aborted
     cdef bint closed
 
-    def __init__(self, Backend host, list ranks, settings):
+    def __init__(self, Backend host, Backend adasum, list ranks, settings):
         self.rank, self.size, self.ranks = host.rank, host.size, ranks
         self.verdict.obstacle = NO_GPU_YET
         self.own.deterministic = settings.deterministic
@@ -72,7 +73,7 @@ cdef class NcclBackend(GpuBackend):
         self.communicator.fiber = &self.fiber
 
         self.staging = Staging()
-        self.staging.host, self.staging.mover = host, self.mover
+        self.staging.host, self.staging.adasum, self.staging.mover = host, adasum, self.mover
         self.staging.fiber, self.staging.needs_host = &self.fiber, &self.needs_host
         self.staging.half = self.size * slot_bytes(settings.chunk_bytes or PINNED_BYTES, self.size)
 
@@ -263,7 +264,9 @@ cdef int run(NcclBackend self, Operation* op) except -1 nogil:
     if self.verdict.obstacle == NO_GPU_YET:
         introduce(self)
     cdef bint reduces = op.kind != BROADCAST and op.kind != ALLGATHER and op.kind != ALLTOALL
-    if self.verdict.obstacle != NONE or (reduces and self.reductions.choose(&op.reduction) == ON_HOST):
+    if reduces and op.reduction.op == ADASUM:
+        self.staging.run_adasum(op)
+    elif self.verdict.obstacle != NONE or (reduces and self.reductions.choose(&op.reduction) == ON_HOST):
         self.staging.run(op)
     elif op.longest:
         run_over_nccl(self, op)

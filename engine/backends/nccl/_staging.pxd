@@ -8,7 +8,7 @@ from engine.backends.nccl._mover cimport Mover
 
 
 cdef class Staging:
-    cdef Backend host
+    cdef Backend host, adasum
     cdef Mover mover  # without a device while this rank has no GPU
     cdef Fiber* fiber
     cdef bint* needs_host
@@ -17,7 +17,8 @@ cdef class Staging:
     cdef View pinned
     cdef Operation window
 
-    cdef int on_host(self, Operation* op) except -1 nogil
+    cdef int on_host(self, Backend backend, Operation* op) except -1 nogil
+    cdef int run_adasum(self, Operation* op) except -1 nogil
     cdef int wait_for_gpu(self) except -1 nogil
     cdef int run(self, Operation* op) except -1 nogil
     cdef int allgather(self, char* parts, int64_t bytes) except -1 nogil

@@ -1,21 +1,23 @@
 """Running an operation on GPU tensors through pinned host memory and the CPU back end, on the fiber."""
 
 cimport cython
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
 
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER
-from engine.backends._streams cimport bytes_within, empty_streams, extend_stream
+from engine.backends._streams cimport Segment, bytes_within, empty_streams, extend_stream
 from engine.backends._views cimport set_contiguous
 from engine.backends.nccl._mover cimport PACK, UNPACK, Change, copying
 
 
 @cython.final
 cdef class Staging:
-    cdef int on_host(self, Operation* op) except -1 nogil:
+    cdef int on_host(self, Backend backend, Operation* op) except -1 nogil:
         cdef int status
         self.needs_host[0] = True
-        self.host.start(op)
+        backend.start(op)
         while True:
-            status = self.host.advance()
+            status = backend.advance()
             if status == <int>DONE:
                 break
             self.moved = status == <int>MOVED
@@ -43,7 +45,7 @@ cdef class Staging:
         extend_stream(&self.window.sends[0], &view, self.host.rank * bytes, bytes)
         for rank in range(self.host.size):
             extend_stream(&self.window.receives[rank], &view, rank * bytes, bytes)
-        return self.on_host(&self.window)
+        return self.on_host(self.host, &self.window)
 
     cdef int run(self, Operation* op) except -1 nogil:
         """The kernels read and write the pinned memory themselves. Without a GPU, the view reads as zeros."""
@@ -52,9 +54,7 @@ cdef class Staging:
         cdef int sends = size if op.kind == ALLTOALL or op.kind == REDUCESCATTER else 1
         cdef int receives = size if op.kind == ALLTOALL or op.kind == ALLGATHER else 1
         cdef int64_t offset = 0, window = self.half // max(sends, receives) // 16 * 16, at
-        cdef bint has_gpu = self.mover.device is not None
-        if has_gpu and self.pinned.data == NULL:
-            set_contiguous(&self.pinned, self.mover.device.allocate_pinned(2 * self.half), 2 * self.half, 1)
+        cdef bint has_gpu = pin(self)
         self.window.kind, self.window.reduction, self.window.root = op.kind, op.reduction, op.root
         while offset < op.longest:
             self.window.longest = min(window, op.longest - offset)
@@ -74,10 +74,44 @@ cdef class Staging:
                 )
             if has_gpu:  # this also waits until the last window's result has been read
                 self.wait_for_gpu()
-            self.on_host(&self.window)
+            self.on_host(self.host, &self.window)
             for i in range(receives if has_gpu else 0):
                 self.mover.add(
                     UNPACK, copy, &op.receives[i], offset, window, self.pinned.data + self.half + i * window
                 )
             offset += window
         return 0
+
+    cdef int run_adasum(self, Operation* op) except -1 nogil:
+        """It needs whole tensors, so they pass through the pinned memory into a copy."""
+        cdef Change copy = copying(op.itemsize)
+        cdef bint has_gpu = pin(self)
+        cdef vector[char] whole = vector[char](op.longest)
+        cdef int64_t window = 2 * self.half, windows = (op.longest + window - 1) // window if has_gpu else 0, i
+        cdef Segment segment
+        cdef View view
+        for i in range(windows):
+            self.mover.add(PACK, copy, &op.sends[0], i * window, window, self.pinned.data)
+            self.wait_for_gpu()
+            memcpy(&whole[i * window], self.pinned.data, min(window, op.longest - i * window))
+        set_contiguous(&view, whole.data(), op.longest, op.itemsize)
+        self.window.kind, self.window.reduction = op.kind, op.reduction
+        self.window.longest, self.window.itemsize = op.longest, op.itemsize
+        empty_streams(&self.window.sends, 1)
+        empty_streams(&self.window.receives, 1)
+        for segment in op.sends[0].segments:
+            extend_stream(&self.window.sends[0], &view, segment.start, segment.end - segment.start)
+        extend_stream(&self.window.receives[0], &view, 0, op.longest)
+        self.on_host(self.adasum, &self.window)
+        for i in range(windows):
+            memcpy(self.pinned.data, &whole[i * window], min(window, op.longest - i * window))
+            self.mover.add(UNPACK, copy, &op.receives[0], i * window, window, self.pinned.data)
+            self.wait_for_gpu()
+        return 0
+
+
+cdef int pin(Staging self) except -1 nogil:
+    """Returns whether this rank has a GPU."""
+    if self.mover.device is not None and self.pinned.data == NULL:
+        set_contiguous(&self.pinned, self.mover.device.allocate_pinned(2 * self.half), 2 * self.half, 1)
+    return self.pinned.data != NULL

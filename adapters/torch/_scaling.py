@@ -1,0 +1,28 @@
+"""Having `GradScaler` see reduced gradients, so that all ranks skip the same steps.
+
+It asks nothing of an optimizer before it reads the gradients, so two of its methods are wrapped. They
+behave as before for any optimizer but ours.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def watch_scalers() -> None:
+    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    for name in ("unscale_", "step"):
+        setattr(scaler, name, _after_reducing(getattr(scaler, name)))
+
+
+def _after_reducing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(optimizer, "_before_unscaling") and "closure" not in kwargs and not args:
+            optimizer._before_unscaling()
+        return method(self, optimizer, *args, **kwargs)
+
+    return wrapper

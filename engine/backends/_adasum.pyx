@@ -1,0 +1,146 @@
+"""Adasum, made of any back end's plain collectives.
+
+Two tensors combine to (1 - a·b / 2a·a) a + (1 - a·b / 2b·b) b. Neighbouring ranks are combined, then
+neighbouring pairs, and so on up a tree, in which one without a neighbour moves up as it is.
+
+Each rank gets everyone's values for one share of the stream. For each level, the ranks add up their
+shares' dot products, and combine. Then they gather the shares.
+"""
+
+cimport cython
+
+from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, DONE, MOVED, Kind
+from engine.backends._reduction cimport FLOAT64
+from engine.backends._streams cimport Segment, bytes_within, empty_streams, extend_by_range, extend_stream
+from engine.backends._views cimport set_contiguous
+
+
+ctypedef fused Real:
+    float
+    double
+
+
+cdef enum Task:
+    MEASURE, COMBINE, SCALE
+
+
+@cython.final
+cdef class Adasum(Backend):
+    """Its operations are allreduces, in which each segment is one whole tensor."""
+
+    cdef int start(self, Operation* operation) except -1 nogil:
+        cdef int size = self.inner.size, rank
+        self.operation = operation
+        self.distance = 0
+        self.share = (operation.longest // operation.itemsize + size - 1) // size * operation.itemsize
+        self.own_bytes = bytes_within(&operation.sends[0], self.inner.rank * self.share, self.share)
+        self.parts.resize(size * self.own_bytes)
+        begin(self, ALLTOALL, self.parts.data(), self.parts.size(), self.share)
+        for rank in range(size):
+            extend_by_range(&self.step.sends[rank], &operation.sends[0], rank * self.share, self.share)
+            extend_stream(&self.step.receives[rank], &self.view, rank * self.own_bytes, self.own_bytes)
+        return self.inner.start(&self.step)
+
+    cdef int advance(self) except -1 nogil:
+        cdef int status = self.inner.advance()
+        if status != <int>DONE or self.step.kind == ALLGATHER:
+            return status
+        if self.distance:
+            work(self, COMBINE)
+        elif self.operation.itemsize == 2:
+            self.widened.resize(self.parts.size() // 2)
+            self.operation.reduction.widen(self.parts.data(), <char*>self.widened.data(), self.widened.size())
+        self.distance = 2 * self.distance or 1
+        if self.distance < self.inner.size:
+            add_up_products(self)
+        else:
+            gather(self)
+        return MOVED
+
+
+cdef int begin(Adasum self, Kind kind, char* data, int64_t bytes, int64_t longest) except -1 nogil:
+    self.step.kind = kind
+    self.step.longest = longest
+    self.step.itemsize = sizeof(double) if kind == ALLREDUCE else self.operation.itemsize
+    set_contiguous(&self.view, data, bytes, self.step.itemsize)
+    empty_streams(&self.step.sends, self.inner.size)
+    return empty_streams(&self.step.receives, self.inner.size)
+
+
+cdef int add_up_products(Adasum self) except -1 nogil:
+    cdef int pairs = (self.inner.size + self.distance - 1) // (2 * self.distance)
+    self.products.assign(3 * pairs * self.operation.sends[0].segments.size(), 0)
+    work(self, MEASURE)
+    cdef int64_t bytes = self.products.size() * sizeof(double)
+    begin(self, ALLREDUCE, <char*>self.products.data(), bytes, bytes)
+    self.step.reduction = self.summing
+    extend_stream(&self.step.sends[0], &self.view, 0, bytes)
+    extend_stream(&self.step.receives[0], &self.view, 0, bytes)
+    return self.inner.start(&self.step)
+
+
+cdef int gather(Adasum self) except -1 nogil:
+    cdef int rank
+    work(self, SCALE)
+    if self.operation.itemsize == 2:
+        self.operation.reduction.narrow(<char*>self.widened.data(), self.parts.data(), self.own_bytes // 2)
+    begin(self, ALLGATHER, self.parts.data(), self.own_bytes, self.share)
+    extend_stream(&self.step.sends[0], &self.view, 0, self.own_bytes)
+    for rank in range(self.inner.size):
+        extend_by_range(&self.step.receives[rank], &self.operation.receives[0], rank * self.share, self.share)
+    return self.inner.start(&self.step)
+
+
+cdef void work(Adasum self, Task task) noexcept nogil:
+    if self.operation.reduction.dtype == FLOAT64:
+        work_on(self, task, <double*>self.parts.data())
+    else:
+        work_on(
+            self, task, self.widened.data() if self.operation.itemsize == 2 else <float*>self.parts.data()
+        )
+
+
+cdef void work_on(Adasum self, Task task, Real* values) noexcept nogil:
+    """The result of a pair takes the place of its first rank's values."""
+    cdef const Reduction* reduction = &self.operation.reduction
+    cdef int64_t itemsize = self.operation.itemsize, items = self.own_bytes // itemsize
+    cdef int64_t offset = self.inner.rank * self.share, first, end, i
+    cdef double* products = self.products.data()
+    cdef Segment segment
+    cdef Real* a
+    cdef int rank = 0
+    if task == SCALE:  # scaling the inputs would scale the result just so
+        for i in range(items if reduction.prescale * reduction.postscale != 1 else 0):
+            values[i] = values[i] * reduction.prescale * reduction.postscale
+        return
+    while rank + self.distance < self.inner.size:
+        a = values + rank * items
+        for segment in self.operation.sends[0].segments:
+            first, end = max(segment.start - offset, 0) // itemsize, min(
+                (segment.end - offset) // itemsize, items
+            )
+            if first < end and task == MEASURE:
+                measure(a + first, a + first + self.distance * items, end - first, products)
+            elif first < end:
+                combine(a + first, a + first + self.distance * items, end - first, products)
+            products += 3
+        rank += 2 * self.distance
+
+
+cdef inline void measure(const Real* a, const Real* b, int64_t count, double* products) noexcept nogil:
+    cdef double both = 0, first = 0, second = 0
+    cdef int64_t i
+    for i in range(count):
+        both += <double>a[i] * b[i]
+        first += <double>a[i] * a[i]
+        second += <double>b[i] * b[i]
+    products[0], products[1], products[2] = both, first, second
+
+
+cdef inline void combine(Real* a, const Real* b, int64_t count, const double* products) noexcept nogil:
+    """A tensor of zeros, as from a rank that has joined, leaves the other as it is."""
+    cdef double of_a = 1 - products[0] / (2 * products[1]) if products[1] else 1
+    cdef double of_b = 1 - products[0] / (2 * products[2]) if products[2] else 1
+    cdef int64_t i
+    for i in range(count):
+        a[i] = of_a * a[i] + of_b * b[i]
