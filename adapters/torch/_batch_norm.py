@@ -42,7 +42,8 @@ class SyncBatchNorm(_BatchNorm):
             return self._normalize_together(input)  # type: ignore[no-any-return]
         return super().forward(input)
 
-    @torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
+    # Unlike torch.compiler.disable, this does not import the compiler.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _normalize_together(self, input: torch.Tensor) -> Any:
         process_set = global_process_set if self._ranks is None else registered_process_set(self._ranks)
         if process_set.included() is False or process_set.size() == 1:
@@ -52,7 +53,9 @@ class SyncBatchNorm(_BatchNorm):
             count, mean, variance = _joined_moments(input, process_set)
             if self.track_running_stats:
                 self._update_running(mean, variance * count / (count - 1))
-        return _Normalize.apply(input, self.weight, self.bias, count, mean, variance, self.eps, process_set)
+        return _Normalize.apply(  # type: ignore[no-untyped-call]
+            input, self.weight, self.bias, count, mean, variance, self.eps, process_set
+        )
 
     def _update_running(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         assert self.num_batches_tracked is not None

@@ -53,7 +53,9 @@ cdef inline bint rows_vary(int kind) noexcept nogil:
 
 cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:
     """A rank that has joined adds zeros to an allreduce. It gives no rows to an allgather that asks so."""
-    return head.kind in (<int>ALLREDUCE, <int>BARRIER) or (head.kind == <int>ALLGATHER and head.op == <int>SUM)
+    if head.kind == <int>ALLGATHER:
+        return head.op == <int>SUM
+    return head.kind in (<int>ALLREDUCE, <int>BARRIER)
 
 
 cdef inline int form_of(Kind kind, bint grouped) noexcept nogil:

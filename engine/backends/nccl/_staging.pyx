@@ -87,7 +87,8 @@ cdef class Staging:
         cdef Change copy = copying(op.itemsize)
         cdef bint has_gpu = pin(self)
         cdef vector[char] whole = vector[char](op.longest)
-        cdef int64_t window = 2 * self.half, windows = (op.longest + window - 1) // window if has_gpu else 0, i
+        cdef int64_t window = 2 * self.half, i
+        cdef int64_t windows = (op.longest + window - 1) // window if has_gpu else 0
         cdef Segment segment
         cdef View view
         for i in range(windows):
