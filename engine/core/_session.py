@@ -11,7 +11,7 @@ from typing import Any
 from engine._errors import MismatchError, list_ranks, who_has_what
 from engine._settings import Settings
 from engine._threads import start_thread
-from engine.core import _calls
+from engine.core import _calls, _directory
 from engine.core._arrays import NUMPY_ARRAYS
 from engine.core._fabrics import open_fabric
 from engine.core._handles import Port
@@ -143,8 +143,11 @@ class Session:
         process_set.process_set_id = next(number for number in itertools.count() if number not in self.sets)
         process_set._global_rank = self.rank
         self.sets[process_set.process_set_id] = process_set
+        local = self.topology.local_rank(self.rank), self.topology.local_size(self.rank)
+        _directory.publish(process_set, self.rank, *local)
 
     def _unregister(self, process_set: ProcessSet) -> None:
+        _directory.withdraw(process_set)
         self.sets = {number: each for number, each in self.sets.items() if each is not process_set}
         process_set._port = process_set._global_rank = None
         if process_set is not global_process_set:
