@@ -1,5 +1,6 @@
 """Request names for parameters: the same on every rank, and unique among the live trainers."""
 
+import functools
 import gc
 import re
 import weakref
@@ -95,6 +96,9 @@ class Namespace:
     def release(self) -> None:
         self._owners.clear()
 
+    def release_key(self, key: str) -> None:
+        self._owners.pop(key, None)
+
     def name(self, key: str, role: str = "") -> str:
         return request_name(self._label, key, role)
 
@@ -104,3 +108,20 @@ class Namespace:
             and other._owners.get(key, owner) != owner
             for other in _live
         )
+
+
+@functools.lru_cache(64)
+def keys_of_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """A distinct key for each of Keras's or TensorFlow's variable names, which may repeat.
+
+    Their counters run through the whole process, and leave the first of a kind without a number.
+    """
+    numbered = [re.sub(r"(?<![0-9])/", "_0/", path.partition(":")[0]) for path in paths]
+    stable = renumbered(numbered)
+    seen: Counter[str] = Counter()
+    keys = []
+    for path in numbered:
+        key = stable[path].replace("_0/", "/")
+        keys.append(f"{key}#{seen[key]}" if seen[key] else key)
+        seen[key] += 1
+    return tuple(keys)

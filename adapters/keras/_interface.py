@@ -1,0 +1,123 @@
+"""The functions of Horovod's Keras interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine.core._process_set import ProcessSet, global_process_set
+from engine.core._runtime import Average, Sum
+from engine.keras._library import backend
+from engine.keras._optimizer import distributed_copy
+from engine.training._compression import Compressor, NoneCompressor
+from engine.training._reducer import Options, chosen_groups
+
+
+def options_from(
+    *,
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    prefix: str | None = None,
+) -> Options:
+    how = compression, sparse_as_dense, op, gradient_predivide_factor, chosen_groups(num_groups, groups)
+    passes = backward_passes_per_step, average_aggregated_gradients
+    return Options(*how, process_set, scale_local_gradients, prefix, *passes)
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    num_groups: int = 0,
+    groups: Any = None,
+    **options: Any,
+) -> Any:
+    """A copy of the optimizer, which reduces gradients over the ranks before it applies them.
+
+    `options` are `backward_passes_per_step`, `average_aggregated_gradients`, `process_set`,
+    `scale_local_gradients` and `prefix`.
+    """
+    options |= {"compression": compression, "sparse_as_dense": sparse_as_dense, "op": op, "groups": groups}
+    chosen = options_from(gradient_predivide_factor=gradient_predivide_factor, num_groups=num_groups, **options)
+    return distributed_copy(optimizer, chosen)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+    **options: Any,
+) -> Any:
+    """`DistributedOptimizer`, which leaves the weights of `local_layers` to each rank."""
+    options |= {"groups": groups, "process_set": process_set, "scale_local_gradients": scale_local_gradients}
+    how = compression, sparse_as_dense, gradient_predivide_factor, op
+    distributed = DistributedOptimizer(optimizer, name, device_dense, device_sparse, *how, **options)
+    distributed._distribution.stepper.reducer.register_local_layers(local_layers)
+    return distributed
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: type[Compressor] = NoneCompressor,
+) -> Any:
+    """Reduce a tensor, an array or a number over the ranks. The default op is Average."""
+    if op is None and average is not None:
+        op, average = Average if average else Sum, None
+    scales = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
+    return backend.evaluated(
+        backend.collectives.allreduce(
+            backend.as_tensor(value), average, name=name, op=op, compression=compression, **scales
+        )
+    )
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """The ranks' values joined along their first dimension."""
+    return backend.evaluated(backend.collectives.allgather(backend.as_tensor(value), name=name))
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """The value of `root_rank`."""
+    return backend.evaluated(backend.collectives.broadcast(backend.as_tensor(value), root_rank, name=name))
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    """Reduce, and return this rank's share of the rows."""
+    return backend.evaluated(backend.collectives.reducescatter(backend.as_tensor(value), name=name, op=op))
+
+
+def broadcast_variables(
+    variables: Sequence[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Give Keras's variables the values of the root's."""
+    backend.broadcast_variables(variables, root_rank, process_set)
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """For Keras 2 in a tf.compat.v1 graph."""
+    return backend.evaluated(backend.broadcast_global_variables(root_rank))

@@ -1,0 +1,74 @@
+"""What engine.keras needs of a back end, on TensorFlow. `_on_torch.py` has the same names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from engine.core._process_set import ProcessSet
+from engine.core._runtime import Sum
+from engine.tensorflow import _collectives, _private, _state
+from engine.tensorflow._errors import entry_point
+from engine.tensorflow._library import tf
+from engine.tensorflow._stepper import Stepper
+from engine.tensorflow.compression import Compression
+
+__all__ = ["Compression", "Stepper", "collectives", "entry_point", "is_exporting"]
+
+collectives = _collectives
+is_exporting = _private.is_saving
+broadcast_global_variables = _state.broadcast_global_variables
+
+
+def evaluated(result: Any) -> Any:
+    """Keras 2 can also run in a tf.compat.v1 graph, with a session of its own."""
+    if tf.compat.v1.executing_eagerly_outside_functions() or tf.inside_function():
+        return result
+    return tf.compat.v1.keras.backend.get_session().run(result)
+
+
+def as_tensor(value: Any) -> Any:
+    return value
+
+
+def broadcast_variables(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    evaluated(_state.broadcast_variables(variables, root_rank, process_set, inplace=True))
+
+
+def scaler(variables: Sequence[Any]) -> Callable[[float], None]:
+    """A function that multiplies the variables by a factor."""
+
+    def scale(factor: Any) -> list[Any]:
+        targets = map(_state.unwrapped, variables)
+        return [each.assign(each * tf.cast(factor, each.dtype), read_value=False) for each in targets]
+
+    traced = tf.function(lambda factor: scale(factor) and None, [tf.TensorSpec((), tf.float64)], autograph=False)
+    if tf.executing_eagerly():
+        return lambda factor: traced(factor)
+    given = tf.compat.v1.placeholder(tf.float64, ())
+    operations = scale(given)
+    return lambda factor: tf.compat.v1.keras.backend.get_session().run(operations, {given: factor})
+
+
+@entry_point
+def moments(inputs: Any, axes: list[int], mask: Any, process_set: ProcessSet) -> tuple[Any, Any]:
+    """The mean and variance over `axes` and over the ranks, which are combined in float64."""
+    if mask is None:
+        kept = tf.convert_to_tensor
+        count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes)), tf.float64)
+    else:
+        mask = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+        count = tf.cast(tf.math.count_nonzero(mask, axes, keepdims=True), tf.float64)
+
+        def kept(values: Any) -> Any:
+            return tf.where(mask, values, tf.zeros((), values.dtype))
+
+    total = tf.reduce_sum(kept(inputs), axes, keepdims=True)
+    mean = total / tf.cast(tf.maximum(count, 1), inputs.dtype)
+    spread = tf.reduce_sum(tf.square(kept(inputs - tf.stop_gradient(mean))), axes, keepdims=True)
+    mean, spread = tf.cast(mean, tf.float64), tf.cast(spread, tf.float64)
+    own = tf.stack([count + tf.zeros_like(mean), count * mean, spread + count * tf.square(mean)])
+    count, total, squares = tf.unstack(
+        _collectives.allreduce(own, op=Sum, process_set=process_set, ignore_name_scope=True)
+    )
+    count = tf.maximum(tf.stop_gradient(count), 1)
+    mean = total / count
+    return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(squares / count - tf.square(mean), 0), inputs.dtype)

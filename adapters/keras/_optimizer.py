@@ -1,0 +1,177 @@
+"""Keras optimizers that reduce gradients before they apply them.
+
+Each is an instance of a subclass that is made for it, and that has its base's name. So a saved model
+names the base, and loads where the engine is not installed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from engine.keras import _private
+from engine.keras._library import IS_KERAS_3, backend, keras
+from engine.training._reducer import Options
+
+
+class Distribution:
+    """What a distributed optimizer has. A loss scaler shares it with the optimizer that it wraps."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.stepper = backend.Stepper(options)
+        self.is_active = False  # then a call comes from the optimizer itself, or from the loss scaler
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.is_active = True
+        try:
+            yield
+        finally:
+            self.is_active = False
+
+
+def distribution_of(optimizer: Any) -> Distribution | None:
+    return vars(optimizer).get("_distribution")
+
+
+def is_optimizer(candidate: object) -> bool:
+    return isinstance(candidate, keras.optimizers.Optimizer) or _private.is_legacy(candidate)
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """The compiled one first. A model with its own train_step may hold others."""
+    found = [each for each in (getattr(model, "optimizer", None), *vars(model).values()) if is_optimizer(each)]
+    wrapped = {id(getattr(each, "inner_optimizer", None)) for each in found}
+    return list({id(each): each for each in found if id(each) not in wrapped}.values())
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    return list(optimizer.variables() if _private.is_legacy(optimizer) else optimizer.variables)
+
+
+def distribute(optimizer: Any, distribution: Distribution) -> None:
+    """In place."""
+    object.__setattr__(optimizer, "__class__", _subclass(optimizer, distribution.options))
+    vars(optimizer)["_distribution"] = distribution
+
+
+def distributed_copy(optimizer: Any, options: Options) -> Any:
+    if not is_optimizer(optimizer):
+        raise TypeError(f"expected an optimizer of Keras's, not {type(optimizer).__name__}")
+    if distribution_of(optimizer) is not None:
+        raise ValueError("the optimizer is distributed already")
+    copy = _copy(optimizer)
+    distribute(copy, Distribution(options))
+    return copy
+
+
+def _copy(optimizer: Any) -> Any:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    custom = [type(inner), type(_private.learning_rate_schedule(inner))]
+    with keras.utils.custom_object_scope({keras.utils.get_registered_name(each): each for each in custom}):
+        copy = type(optimizer).from_config(optimizer.get_config())
+    _private.copy_weight_decay_exclusions(inner, getattr(copy, "inner_optimizer", copy))
+    if IS_KERAS_3 and optimizer.built:
+        _private.build(copy, _private.built_variables(optimizer))
+        for target, source in zip(copy.variables, optimizer.variables, strict=True):
+            target.assign(source)
+    return copy
+
+
+def _subclass(optimizer: Any, options: Options) -> type:
+    base = type(optimizer)
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:  # as from_config() calls it
+        base.__init__(self, *args, **kwargs)
+        vars(self).setdefault("_distribution", Distribution(options))
+
+    def register_local_var(self: Any, var: Any) -> None:
+        """Its gradient is not reduced."""
+        self._distribution.stepper.reducer.register_local(var)
+
+    methods = _keras_3_methods(base) if IS_KERAS_3 else _keras_2_methods(base, optimizer)
+    module = base.__module__
+    if module.startswith(("keras.", "tf_keras.")) and not _private.is_legacy(optimizer):
+        module = "keras.optimizers" if hasattr(keras.optimizers, base.__name__) else module
+    members = {"__init__": __init__, "__module__": module, "register_local_var": register_local_var}
+    members |= {name: backend.entry_point(method) for name, method in methods.items()}
+    made: type = type(base)(keras.utils.get_registered_name(base), (base,), members)
+    return made
+
+
+def _step(optimizer: Any, gradients: Iterable[Any], variables: list[Any], apply: Callable[..., Any]) -> Any:
+    distribution, gradients = optimizer._distribution, list(gradients)
+    if distribution.is_active or not gradients:
+        return apply(gradients)
+    with distribution.active():
+        return distribution.stepper.apply(gradients, variables, apply)
+
+
+def _keras_3_methods(base: Any) -> dict[str, Callable[..., Any]]:
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
+        if trainable_variables is None and not self.built:
+            raise ValueError("apply(grads) needs a built optimizer; pass trainable_variables too")
+        variables = _private.built_variables(self) if trainable_variables is None else list(trainable_variables)
+        if variables and not self.built:
+            _private.build(self, variables)
+        _step(self, grads, variables, lambda reduced: base.apply(self, reduced, variables))
+
+    def stateless_apply(self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        if self._distribution.options.passes > 1:
+            raise ValueError("stateless_apply cannot keep the sums of backward_passes_per_step; use apply")
+        return _step(
+            self,
+            grads,
+            _private.built_variables(self),
+            lambda reduced: base.stateless_apply(self, optimizer_variables, reduced, trainable_variables),
+        )
+
+    def scale_loss(self: Any, loss: Any) -> Any:
+        self._distribution.stepper.begin()
+        return base.scale_loss(self, loss)
+
+    return {"apply": apply, "stateless_apply": stateless_apply, "scale_loss": scale_loss}
+
+
+def _keras_2_methods(base: Any, optimizer: Any) -> dict[str, Callable[..., Any]]:
+    compute_name = _private.gradient_method(optimizer)
+
+    def computed(self: Any, compute: Callable[[], Any]) -> Any:
+        if self._distribution.is_active:
+            return compute()
+        with self._distribution.active():
+            return self._distribution.stepper.compute(compute)
+
+    def compute_gradients(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return computed(self, lambda: getattr(base, compute_name)(self, *args, **kwargs))
+
+    def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
+        pairs = computed(self, lambda: zip(base.get_gradients(self, loss, params), params, strict=True))
+        return [gradient for gradient, _ in pairs]
+
+    def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        pairs = list(grads_and_vars)
+        variables = [variable for _, variable in pairs]
+        return _step(
+            self,
+            [gradient for gradient, _ in pairs],
+            variables,
+            lambda reduced: base.apply_gradients(self, zip(reduced, variables, strict=True), *args, **kwargs),
+        )
+
+    methods: dict[str, Callable[..., Any]] = {compute_name: compute_gradients, "apply_gradients": apply_gradients}
+    return methods | ({"get_gradients": get_gradients} if _private.is_legacy(optimizer) else {})
+
+
+def _take_over_from_inner(scaler: Any) -> None:
+    """A loss scaler must judge the reduced gradients, or one rank would skip a step that the others take."""
+    distribution = distribution_of(scaler.inner_optimizer)
+    if distribution is None:
+        return
+    if hasattr(scaler, "register_local_var"):
+        vars(scaler)["_distribution"] = distribution
+    else:
+        distribute(scaler, distribution)
+
+
+_private.after_making_a_loss_scaler(_take_over_from_inner)

@@ -1,0 +1,255 @@
+"""Horovod's Keras callbacks."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+
+from engine.core._process_set import ProcessSet, global_process_set
+from engine.core._runtime import rank, size
+from engine.keras import _private
+from engine.keras._library import IS_KERAS_3, backend, keras
+from engine.keras._optimizer import optimizers_of, variables_of
+from engine.training import _objects
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+Logs = dict[str, Any] | None
+_allgather_object = backend.entry_point(_objects.allgather_object)
+
+
+def _is_slot_of(slot: Any, variable: Any) -> bool:
+    """Keras names a slot after its variable."""
+    if IS_KERAS_3:
+        return bool(slot.name.startswith(f"{variable.path.replace('/', '_')}_"))
+    return f"/{variable.name.partition(':')[0]}/" in f"/{slot.name.partition(':')[0]}/"
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every rank the root's weights and optimizer state, once.
+
+    That happens before the first batch. If that batch makes more variables, it happens again after it.
+    """
+
+    def __init__(
+        self,
+        root_rank: int,
+        device: str = "",
+        local_variables: Iterable[Any] | None = None,
+        *,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+        self._local = list(local_variables or ())
+        self._process_set = process_set
+        self._sent: set[int] = set()
+
+    def register_local_var(self, var: Any) -> None:
+        """It is left as it is, and so are the optimizer's slots for it."""
+        self._local.append(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.broadcast_done or not self._process_set.included():
+            return
+        optimizers = optimizers_of(self.model)
+        own = self._is_built(), [_private.is_built(each) for each in optimizers]
+        everyones = _allgather_object(own, "what is built", self._process_set)
+        if not all(is_built for is_built, _ in everyones):
+            return
+        # One rank may have loaded a checkpoint, with slots that the others have yet to make.
+        is_needed = [any(each) for each in zip(*(flags for _, flags in everyones), strict=False)]
+        if is_needed and is_needed[0] and not _private.is_built(optimizers[0]):
+            _private.build(optimizers[0], self.model.trainable_weights)
+        is_everywhere = [all(each) for each in zip(*(flags for _, flags in everyones), strict=False)]
+        ready = [*is_needed[:1], *is_everywhere[1:]]
+        self._broadcast([each for each, is_ready in zip(optimizers, ready, strict=False) if is_ready])
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self.broadcast_done or not self._process_set.included():
+            return
+        self._broadcast(optimizers_of(self.model))
+        self.broadcast_done = True
+
+    def _is_built(self) -> bool:
+        return bool(self.model.built and self.model.weights)
+
+    def _broadcast(self, optimizers: list[Any]) -> None:
+        local = set(map(id, self._local))
+        variables = [each for each in self.model.weights if id(each) not in local]
+        for optimizer in optimizers:
+            variables += [
+                slot for slot in variables_of(optimizer) if not any(_is_slot_of(slot, each) for each in self._local)
+            ]
+        if not self._sent.issuperset(map(id, variables)):
+            backend.broadcast_variables(variables, self.root_rank, self._process_set)
+            self._sent.update(map(id, variables))
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """At an epoch's end, replaces each metric with its mean over the ranks that have it.
+
+    List it before the callbacks that read the metrics. All ranks then have all of them.
+    """
+
+    def __init__(self, device: str = "", *, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__()
+        self._process_set = process_set
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if not self._process_set.included():
+            return
+        arrays = {key: _as_array(value) for key, value in (logs or {}).items()}
+        own = {key: array for key, array in arrays.items() if array.dtype.kind in "biuf"}
+        everyones = _allgather_object(own, "metrics", self._process_set)
+        for key in dict.fromkeys(key for each in everyones for key in each):
+            values = [each[key] for each in everyones if key in each]
+            if len({value.shape for value in values}) > 1:
+                shapes = ", ".join(str(value.shape) for value in values)
+                raise ValueError(f"the metric {key!r} has different shapes on the ranks: {shapes}")
+            mean = numpy.mean(values, axis=0, dtype=numpy.float64)
+            if logs is not None:
+                logs[key] = mean if mean.ndim else float(mean)
+
+
+def _as_array(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().double()
+    try:
+        return numpy.asarray(value)
+    except ValueError:  # a ragged list
+        return numpy.asarray(None)
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):
+    """From `start_epoch` to before `end_epoch`, sets the learning rate to initial_lr * multiplier(epoch).
+
+    A number m stands for m ** (epoch - start_epoch). Without `staircase`, the rate changes with every
+    batch, and the epoch has a fraction. `momentum_correction` rescales momentum along with the rate.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(initial_lr, numbers.Real):
+            raise ValueError(f"initial_lr must be a number, not {initial_lr!r}")
+        self.initial_lr = float(initial_lr)
+        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier ** (epoch - start_epoch)
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.staircase = staircase
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.current_epoch = 0
+        self._scale_momentum: Callable[[float], None] | None = None
+
+    @property
+    def _optimizer(self) -> Any:
+        return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+
+    @property
+    def _rate(self) -> float:
+        rate = self._optimizer.learning_rate
+        return float(keras.ops.convert_to_numpy(rate) if IS_KERAS_3 else keras.backend.get_value(rate))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._scale_momentum = None
+        if _private.learning_rate_schedule(self._optimizer) is not None:
+            raise ValueError(f"{type(self).__name__} needs an optimizer whose learning rate is a number")
+        if not self.staircase and not self.steps_per_epoch:
+            self.steps_per_epoch = self.params.get("steps")
+            if not self.steps_per_epoch:
+                raise ValueError(f"the data's length is unknown; give {type(self).__name__} steps_per_epoch")
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(epoch + batch / (self.steps_per_epoch or 1))
+        elif batch == 0:
+            self._set_rate(epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate
+
+    def _set_rate(self, epoch: float) -> None:
+        old, new = self._rate, self.initial_lr * self.multiplier(epoch)
+        if IS_KERAS_3:
+            self._optimizer.learning_rate = new
+        else:
+            keras.backend.set_value(self._optimizer.learning_rate, new)
+        if not self.momentum_correction or old in (0, self._rate):
+            return
+        # The momentum factor is a constant of the traced step, so what it multiplies is scaled instead.
+        if self._scale_momentum is None:
+            velocities = _private.velocities(self._optimizer, self.model.trainable_weights)
+            if not velocities:
+                return
+            self._scale_momentum = backend.scaler(velocities)
+        self._scale_momentum(new / old)
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the learning rate in a straight line, from initial_lr / size() to initial_lr."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: int = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            done = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs  # at the end of this batch
+            return (1 + done * (size() - 1)) / size()
+
+        super().__init__(initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch)
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate:g}.")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Keeps the best model so far. Set its `filepath` before training."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        placeholder = "unset.weights.h5" if save_weights_only else "unset.keras"  # Keras checks the suffix
+        super().__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("set BestModelCheckpoint's filepath before training")
+        self.filepath = str(self.filepath)
+        super().on_train_begin(logs)

@@ -1,0 +1,99 @@
+"""Adding up the gradients of several backward passes, eagerly or in a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from engine.tensorflow._library import tf
+from engine.tensorflow._ordering import home_graph
+from engine.tensorflow._reducer import dense
+from engine.tensorflow._state import unwrapped
+
+
+def _local_variable(name: str, shape: Any, dtype: Any) -> Any:
+    """No model or optimizer tracks it, so it is never saved or broadcast."""
+    with tf.init_scope():
+        collections = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
+        zeros = tf.zeros(shape, dtype)
+        return tf.compat.v1.Variable(zeros, False, collections, name=name, use_resource=True)
+
+
+def when(condition: Any, action: Callable[[], object], otherwise: Callable[[], object] = lambda: None) -> Any:
+    """In a graph, returns the operation that does the one or the other."""
+    if tf.executing_eagerly():
+        return action() if condition else otherwise()
+
+    def branch(function: Callable[[], object]) -> Any:
+        done = [getattr(each, "op", each) for each in tf.nest.flatten(function())]
+        with tf.control_dependencies([each for each in done if isinstance(each, tf.Operation)]):
+            return tf.constant(True)
+
+    return tf.cond(condition, lambda: branch(action), lambda: branch(otherwise)).op
+
+
+class Accumulator:
+    """For one list of variables. A *window* is the passes between two steps."""
+
+    def __init__(self, variables: Sequence[Any], passes: int, average: bool) -> None:
+        self._variables = [unwrapped(each) for each in variables]
+        self._passes = passes
+        self._average = average
+        self._count = _local_variable("passes_made", (), tf.int64)
+        self._sums: dict[int, Any] = {}
+        self._present: set[int] = set()  # those that have had a gradient: in this window, or in any graph
+        self._is_traced = False
+        self._last: tuple[Any, Any] = None, None  # the graph of the latest pass, and whether it was due
+
+    @property
+    def variables(self) -> list[Any]:
+        return [self._count, *self._sums.values()]
+
+    def add(self, gradients: Sequence[Any]) -> Any:
+        """Returns whether this pass ends the window."""
+        added = []
+        for index, (gradient, variable) in enumerate(zip(gradients, self._variables, strict=True)):
+            if gradient is None:
+                continue
+            if index not in self._sums:
+                self._sums[index] = _local_variable("gradient_sum", variable.shape, variable.dtype.base_dtype)
+            self._present.add(index)
+            added.append(self._sums[index].assign_add(dense(gradient), read_value=False))
+        self._is_traced |= not tf.executing_eagerly()
+        with tf.control_dependencies([each for each in added if each is not None]):
+            due = self._count.assign_add(1) % self._passes == 0
+        self._last = home_graph(), due
+        return due
+
+    def was_due(self) -> Any:
+        """Whether the latest pass ended its window."""
+        graph, due = self._last
+        return due if graph is not None and graph is home_graph() else self._count % self._passes == 0
+
+    def take(self) -> list[Any]:
+        """The window's gradients. The sums are replaced, not multiplied by zero, which a NaN survives."""
+        totals: list[Any] = [None] * len(self._variables)
+        for index in sorted(self._present):
+            total = self._sums[index].read_value()
+            with tf.control_dependencies([total]):
+                cleared = self._sums[index].assign(tf.zeros_like(total), read_value=False)
+            with tf.control_dependencies([] if cleared is None else [cleared]):
+                totals[index] = total / self._passes if self._average else tf.identity(total)
+        if not self._is_traced:
+            self._present.clear()
+        return totals
+
+    def result(self, gradients: Sequence[Any], reduce: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        """Add a pass. Returns the window's reduced gradients at its end, and else the pass's own."""
+        due = self.add(gradients)
+        if tf.executing_eagerly():
+            return reduce(self.take()) if due else list(gradients)
+        present = sorted(self._present)
+
+        def at_end() -> list[Any]:
+            reduced = reduce(self.take())
+            return [reduced[i] for i in present]
+
+        def meanwhile() -> list[Any]:
+            return [tf.zeros_like(self._sums[i]) if gradients[i] is None else dense(gradients[i]) for i in present]
+
+        chosen = dict(zip(present, tf.compat.v1.cond(due, at_end, meanwhile, strict=True), strict=True))
+        return [chosen.get(index) for index in range(len(gradients))]

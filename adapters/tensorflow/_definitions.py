@@ -1,0 +1,58 @@
+"""The operations that importing the adapter adds to TensorFlow. `_native.pyx` has their kernels.
+
+Saved graphs refer to these, so an operation may gain attributes that have defaults, and nothing else.
+"""
+
+from engine.backends._interface import Kind
+from engine.core._kernels import DTYPES
+from engine.tensorflow import _native
+from engine.tensorflow._library import VERSION, open_c_api, tf
+
+COLLECTIVES = {
+    Kind.ALLREDUCE: "EngineAllreduce",
+    Kind.ALLGATHER: "EngineAllgather",
+    Kind.BROADCAST: "EngineBroadcast",
+    Kind.ALLTOALL: "EngineAlltoall",
+    Kind.REDUCESCATTER: "EngineReducescatter",
+}
+WITH_ROWS = Kind.ALLGATHER, Kind.ALLTOALL  # these also output the rows that each tensor got from each member
+JOIN, PLACE, LEND_VARIABLE = "EngineJoin", "EnginePlace", "EngineLendVariable"
+SIZE, INCLUDED, RANK, LOCAL_RANK, LOCAL_SIZE, POSITION = range(6)  # what PLACE can be asked
+SUPPORTED = {tf.as_dtype(name): name for name in DTYPES}
+
+_DTYPES = "{" + ", ".join(DTYPES) + "}"
+_COMMON = [
+    f"T: list({_DTYPES}) >= 1",
+    "process_set_id: int = 0",
+    "grouped: bool = false",
+    "eager: bool = false",  # its caller waits, and so may as well drive the engine
+    "by_iteration: bool = false",  # it matches only within one iteration of the loops around it
+    "own_name_length: int = 0",  # if not 0, it matches only within one inlined call of its function
+]
+_OWN = {
+    Kind.ALLREDUCE: ["reduction: int = 0"],
+    Kind.ALLGATHER: [],
+    Kind.BROADCAST: ["root_rank: int", "overwrites: bool = false"],
+    Kind.ALLTOALL: ["even: bool"],
+    Kind.REDUCESCATTER: ["reduction: int = 0"],
+}
+
+
+def _register() -> None:
+    numbers = {dtype.as_datatype_enum: name for dtype, name in SUPPORTED.items()}
+    _native.load(open_c_api(), VERSION < (2, 22), numbers)
+    for kind, name in COLLECTIVES.items():
+        parameter = "splits: int64" if kind == Kind.ALLTOALL else "factors: float64"
+        _native.register(
+            name,
+            "rows and counts" if kind in WITH_ROWS else "rows" if kind == Kind.REDUCESCATTER else "whole",
+            [f"kind: int = {kind.value}", *_COMMON, *_OWN[kind]],
+            ["tensors: T", "request_name: string", parameter, "order: resource", "phase: resource"],
+            ["results: T", "rows: int64"] if kind in WITH_ROWS else ["results: T"],
+        )
+    _native.register(JOIN, "join", [f"kind: int = {Kind.JOIN.value}"], ["phase: resource"], ["last: int32"])
+    _native.register(PLACE, "place", ["question: int", "process_set_id: int = 0"], [], ["answer: int32"])
+    _native.register(LEND_VARIABLE, "lend", [f"dtype: {_DTYPES}"], ["variable: resource"], ["memory: dtype"])
+
+
+_register()

@@ -1,0 +1,94 @@
+"""The gradients of the collectives, by Horovod's rules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from engine.backends._interface import Kind
+from engine.core._runtime import Average, Sum, running
+from engine.tensorflow import _definitions
+from engine.tensorflow._library import tf
+from engine.tensorflow._operations import collective, place
+
+
+class _Backward:
+    """The way back through one operation, for those of its tensors that have gradients."""
+
+    def __init__(self, op: Any) -> None:
+        *tensors, name, self._parameter, order, phase = op.inputs
+        self.op = op
+        # By dtype, which the ranks agree on, and not by what is watched, which they need not.
+        self.real = [i for i, each in enumerate(tensors) if each.dtype.is_floating or each.dtype.is_complex]
+        self.set_id = op.get_attr("process_set_id")
+        self._name = tf.get_static_value(name).decode()
+        self._tokens = order, phase  # a loop's gradient can capture no others
+
+    @property
+    def factors(self) -> list[float]:
+        return [float(each) for each in tf.get_static_value(self._parameter)]
+
+    @property
+    def rows(self) -> Any:
+        return tf.gather(self.op.outputs[-1], self.real)
+
+    def run(self, kind: Kind, gradients: list[Any], **options: Any) -> list[Any]:
+        name = self._name and f"{self._name} (gradient of {self.op.type.removeprefix('Engine').lower()})"
+        process_set, grouped = running().sets[self.set_id], self.op.get_attr("grouped")
+        results = collective(kind, gradients, grouped, name, process_set, True, tokens=self._tokens, **options)
+        return results[: len(gradients)]
+
+
+def _allreduce(back: _Backward, gradients: list[Any]) -> list[Any]:
+    prescale, postscale = back.factors
+    op = back.op.get_attr("reduction")
+    return back.run(Kind.ALLREDUCE, gradients, op=op, prescale=prescale, postscale=postscale)
+
+
+def _allgather(back: _Backward, gradients: list[Any]) -> list[Any]:
+    """This rank's rows of the averaged gradient."""
+    position, rows = place(_definitions.POSITION, back.set_id), back.rows
+    starts = tf.cumsum(rows, axis=1, exclusive=True)[:, position]
+    ends = starts + rows[:, position]
+    return [each[starts[i] : ends[i]] for i, each in enumerate(back.run(Kind.ALLREDUCE, gradients))]
+
+
+def _broadcast(back: _Backward, gradients: list[Any]) -> list[Any]:
+    is_root = tf.equal(place(_definitions.RANK), back.op.get_attr("root_rank"))
+    return [tf.where(is_root, each, tf.zeros_like(each)) for each in back.run(Kind.ALLREDUCE, gradients)]
+
+
+def _alltoall(back: _Backward, gradients: list[Any]) -> list[Any]:
+    return back.run(Kind.ALLTOALL, gradients, splits=back.rows)
+
+
+def _reducescatter(back: _Backward, gradients: list[Any]) -> list[Any]:
+    op = back.op.get_attr("reduction")
+    if op not in (Average, Sum):
+        raise LookupError("reducescatter has a gradient only with op=Average or op=Sum")
+    prescale, postscale = back.factors
+    members = place(_definitions.SIZE, back.set_id) if op == Sum else 1
+    scale = tf.cast(members, tf.float64) * (prescale * postscale)
+    return back.run(Kind.ALLGATHER, [each * tf.cast(scale, each.dtype) for each in gradients])
+
+
+def _gradient(rule: Callable[[_Backward, list[Any]], list[Any]], op: Any, *gradients: Any) -> list[Any]:
+    back = _Backward(op)
+    given = [
+        tf.zeros_like(op.outputs[i]) if gradients[i] is None else tf.convert_to_tensor(gradients[i])
+        for i in back.real
+    ]
+    results = dict(zip(back.real, rule(back, given) if given else [], strict=True))
+    return [results.get(i) for i in range(len(op.inputs))]
+
+
+def register() -> None:
+    for kind, rule in {
+        Kind.ALLREDUCE: _allreduce,
+        Kind.ALLGATHER: _allgather,
+        Kind.BROADCAST: _broadcast,
+        Kind.ALLTOALL: _alltoall,
+        Kind.REDUCESCATTER: _reducescatter,
+    }.items():
+        tf.RegisterGradient(_definitions.COLLECTIVES[kind])(functools.partial(_gradient, rule))
+    for op_type in (_definitions.JOIN, _definitions.PLACE, _definitions.LEND_VARIABLE):
+        tf.no_gradient(op_type)

@@ -1,0 +1,146 @@
+"""Running the engine's operations eagerly, or adding them to a graph."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from engine.backends._interface import Kind
+from engine.core._graph_calls import raise_interruption
+from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
+from engine.core._rehearsal import Outline, rehearse
+from engine.tensorflow import _definitions, _ordering, _private
+from engine.tensorflow._definitions import COLLECTIVES, SUPPORTED, WITH_ROWS
+from engine.tensorflow._errors import invalid
+from engine.tensorflow._library import tf
+
+_XLA_ADVICE = (
+    "XLA cannot compile a collective. Use jit_compile=False in compile() or tf.function(), or compile only "
+    "the part that computes the loss and gradients, and reduce them outside it"
+)
+
+
+def collective(
+    kind: Kind,
+    tensors: Sequence[Any],
+    grouped: bool,
+    name: str | None,
+    process_set: ProcessSet,
+    ignore_name_scope: bool,
+    *,
+    op: int | None = None,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    root_rank: int = 0,
+    overwrites: bool = False,
+    splits: Any = None,
+    tokens: Sequence[Any] | None = None,
+) -> list[Any]:
+    """The results, and after them the table of received rows if the collective is among `WITH_ROWS`."""
+    check_is_process_set(process_set)
+    eager = tf.executing_eagerly()
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    try:
+        if eager and all(tensor.dtype in SUPPORTED for tensor in tensors):
+            outlines, checked_set = [], process_set  # the kernel sees to the tensors
+        else:  # a graph may hold an operation that only other ranks will run
+            outlines = [_outline(tensor) for tensor in tensors]
+            checked_set = global_process_set if process_set.included() is False else process_set
+        options: dict[str, Any] = {"op": op, "prescale": prescale, "postscale": postscale}
+        rehearse(kind, grouped or not outlines, outlines, name, checked_set, root_rank=root_rank, **options)
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    if not tensors:
+        return []
+
+    set_id = process_set.process_set_id or 0
+    dtypes = [tensor.dtype for tensor in tensors]
+    attributes: dict[str, Any] = {"T": dtypes, "process_set_id": set_id, "grouped": grouped, "eager": eager}
+    if kind == Kind.BROADCAST:
+        attributes.update(root_rank=operator.index(root_rank), overwrites=overwrites)
+    elif kind == Kind.ALLTOALL:
+        attributes.update(even=splits is None)
+    elif kind != Kind.ALLGATHER:
+        attributes.update(reduction=operator.index(op or 0))
+    constant = _eager_constant if eager else tf.constant
+
+    if kind != Kind.ALLTOALL:
+        parameter = constant((float(prescale), float(postscale)), tf.float64)
+    else:
+        parameter = constant((), tf.int64) if splits is None else splits
+    if eager:
+        token = _ordering.phase_token()
+        inputs = [*tensors, constant(name or "", tf.string), parameter, token, token]
+    else:
+        _refuse_xla()
+        naming = _ordering.name_in_graph(kind, set_id, name, ignore_name_scope)
+        tokens = tokens or _ordering.tokens(kind, set_id, naming.name)
+        inputs = [*tensors, constant(naming.name, tf.string), parameter, *tokens]
+        attributes |= {"by_iteration": naming.by_iteration, _private.READ_ONLY_INPUTS: [len(inputs) - 1]}
+        if naming.by_call:
+            own_name = tf.compat.v1.get_default_graph().unique_name(COLLECTIVES[kind], mark_as_used=False)
+            attributes["own_name_length"] = len(own_name)
+    return _run(COLLECTIVES[kind], len(tensors) + (kind in WITH_ROWS), inputs, attributes)
+
+
+def join() -> Any:
+    _refuse_xla()
+    return _run(_definitions.JOIN, 1, [_ordering.phase_token()], {})[0]
+
+
+def place(question: int, process_set_id: int = 0, name: str | None = None) -> Any:
+    attributes = {"question": question, "process_set_id": operator.index(process_set_id)}
+    return _run(_definitions.PLACE, 1, [], attributes, name)[0]
+
+
+def lend(variable: Any) -> Any:
+    """A tensor that is the variable's own memory, which nothing else shares."""
+    return _run(_definitions.LEND_VARIABLE, 1, [variable.handle], {"dtype": variable.dtype.base_dtype})[0]
+
+
+def _outline(tensor: Any) -> Outline:
+    return tensor.dtype.base_dtype.name, (0,) * (1 if tensor.shape.rank is None else tensor.shape.rank)
+
+
+def _refuse_xla() -> None:
+    if not tf.executing_eagerly() and _private.is_compiled_by_xla(tf.compat.v1.get_default_graph()):
+        raise invalid(_XLA_ADVICE)
+
+
+@functools.lru_cache(1024)
+def _eager_constant(value: Any, dtype: Any) -> Any:
+    with tf.device(_ordering.CPU):
+        return tf.constant(value, dtype)
+
+
+def _run(
+    op_type: str, output_count: int, inputs: list[Any], attributes: dict[str, Any], name: str | None = None
+) -> list[Any]:
+    flat = tuple(item for pair in attributes.items() for item in pair)
+    if tf.executing_eagerly():
+        try:
+            outputs = _private.execute(op_type, output_count, inputs, flat)
+        except tf.errors.InvalidArgumentError as error:
+            raise invalid(error.message) from None
+        except tf.errors.CancelledError:
+            raise_interruption()
+            raise
+    else:
+        values = {key: _attribute(value) for key, value in attributes.items()}
+        with tf.device(_ordering.CPU):
+            operation = tf.compat.v1.get_default_graph().create_op(op_type, inputs, name=name, attrs=values)
+        inputs, outputs = list(operation.inputs), list(operation.outputs)
+    if _private.is_recording():
+        _private.record_gradient(op_type, inputs, flat, outputs)
+    return outputs
+
+
+def _attribute(value: Any) -> Any:
+    attribute = tf.compat.v1.AttrValue
+    if isinstance(value, tf.DType):
+        return attribute(type=value.as_datatype_enum)
+    if not isinstance(value, list):
+        return attribute(b=value) if isinstance(value, bool) else attribute(i=value)
+    if isinstance(value[0], tf.DType):
+        return attribute(list=attribute.ListValue(type=[each.base_dtype.as_datatype_enum for each in value]))
+    return attribute(list=attribute.ListValue(i=value))

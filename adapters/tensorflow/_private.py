@@ -1,0 +1,69 @@
+"""Every use of a name that is not in TensorFlow's public interface. All are looked up at import."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from engine.tensorflow._library import tf
+
+TESTED = "2.15 to 2.22"
+
+
+def find(module: str, name: str) -> Any:
+    """`name` may have dots."""
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        raise _lacks(f"{module}.{name}") from None
+
+
+def _lacks(name: str) -> ImportError:
+    return ImportError(
+        f"TensorFlow {tf.__version__} has no {name}, which engine.tensorflow needs; "
+        f"install a TensorFlow from {TESTED}, or a newer engine"
+    )
+
+
+# execute(op_type, output_count, inputs, flat_attributes, context) runs an operation eagerly.
+_execute = find("tensorflow.python.eager.execute", "quick_execute")
+_context = find("tensorflow.python.eager.context", "context")
+is_recording = find("tensorflow.python.eager.execute", "must_record_gradient")
+record_gradient = find("tensorflow", "__internal__.record_gradient")
+is_saving = find("tensorflow.python.saved_model.save_context", "in_save_context")
+is_compiled_by_xla = find("tensorflow.python.ops.control_flow_util", "GraphOrParentsInXlaContext")
+# The attribute that lists the resources which an operation only reads.
+READ_ONLY_INPUTS = find("tensorflow.python.framework.auto_control_deps_utils", "READ_ONLY_RESOURCE_INPUTS_ATTR")
+
+
+def execute(op_type: str, output_count: int, inputs: list[Any], attributes: tuple[Any, ...]) -> list[Any]:
+    outputs: list[Any] = _execute(op_type, output_count, inputs, attributes, _context())
+    return outputs
+
+
+def keeps_order(graph: Any) -> bool:
+    """Whether the operations on one resource will run in the order in which they are being made."""
+    return bool(graph._add_control_dependencies)
+
+
+def is_branch(graph: Any) -> bool:
+    """Whether it belongs to a tf.cond or tf.while_loop in another graph."""
+    return bool(graph.building_function and graph.is_control_flow_graph)
+
+
+def enclosing(graph: Any) -> Iterator[Any]:
+    """The graph, and those that it is being traced in, from the inside out."""
+    yield graph
+    while graph.building_function and graph.outer_graph is not None:
+        graph = graph.outer_graph
+        yield graph
+
+
+def _check_graphs() -> None:
+    graph = find("tensorflow", "__internal__.FuncGraph")("probe")
+    for name in ("_add_control_dependencies", "is_control_flow_graph", "outer_graph"):
+        if not hasattr(graph, name):
+            raise _lacks(f"FuncGraph.{name}")
+
+
+_check_graphs()

@@ -1,0 +1,122 @@
+"""Making the ranks' variables and Python objects equal."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from engine.backends._interface import Kind
+from engine.core._process_set import ProcessSet, global_process_set
+from engine.tensorflow._collectives import members
+from engine.tensorflow._definitions import SUPPORTED
+from engine.tensorflow._errors import entry_point
+from engine.tensorflow._library import tf
+from engine.tensorflow._operations import collective, lend
+from engine.training import _objects
+
+
+def unwrapped(variable: Any) -> Any:
+    """TensorFlow's variable inside one of Keras 3's."""
+    inner = getattr(variable, "value", None)
+    return inner if isinstance(inner, tf.Variable) else variable
+
+
+def _can_lend(variable: Any) -> bool:
+    if not hasattr(variable, "handle") or variable.dtype not in SUPPORTED:  # a reference variable has none
+        return False
+    if hasattr(variable, "distribute_strategy"):
+        return False
+    return "CPU" in variable.device if variable.device else not tf.config.get_visible_devices("GPU")
+
+
+def _broadcast(
+    variables: Iterable[Any], root_rank: int, name: str | None, process_set: ProcessSet, in_place: bool
+) -> list[Any]:
+    given = [unwrapped(each) for each in members(variables)]
+    if wrong := [each for each in given if not isinstance(each, tf.Variable)]:
+        raise TypeError(f"expected variables, not {type(wrong[0]).__name__}")
+    distinct = list({id(each): each for each in given}.values())
+    in_place = in_place and all(map(_can_lend, distinct))
+    values = [lend(each) for each in distinct] if in_place else distinct
+    results = collective(
+        Kind.BROADCAST, values, True, name, process_set, True, root_rank=root_rank, overwrites=in_place
+    )
+    # In place, this copies nothing. It tells TensorFlow when the variable has its value.
+    assigned = {id(each): each.assign(result) for each, result in zip(distinct, results, strict=True)}
+    return [assigned[id(each)] for each in given]
+
+
+@entry_point
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Overwrite variables with the root's, and return them. Those on the CPU need no memory for a copy."""
+    return _broadcast(variables, root_rank, name, process_set, True)
+
+
+@entry_point
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> Any:
+    """Give variables the values of the root's. In a graph, returns the operation that does so."""
+    assigned = _broadcast(variables, root_rank, None, process_set, inplace)
+    return None if tf.executing_eagerly() else tf.group(*(each.op for each in assigned))
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """The operation that broadcasts a tf.compat.v1 graph's global variables."""
+    if tf.executing_eagerly():
+        raise RuntimeError(
+            "eager mode has no global variables; use broadcast_variables(model.variables, root_rank)"
+        )
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
+    """Broadcasts the global variables whenever a monitored session is created."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self._operation: Any = None
+
+    def begin(self) -> None:
+        if self._operation is None or self._operation.graph is not tf.compat.v1.get_default_graph():
+            self._operation = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._operation)
+
+
+@entry_point
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """The object that `root_rank` gives. It is sent at once, so no session is needed."""
+    return _objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+@entry_point
+def allgather_object(
+    obj: Any, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Every rank's object, in rank order. They are sent at once, so no session is needed."""
+    return _objects.allgather_object(obj, name, process_set)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[Any], Any]:
+    """`broadcast_object`, as a function of the object alone."""
+    return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)

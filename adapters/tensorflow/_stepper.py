@@ -1,0 +1,71 @@
+"""What a distributed optimizer does with gradients on TensorFlow, whichever class it is made from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from engine.tensorflow._accumulator import Accumulator, when
+from engine.tensorflow._errors import entry_point
+from engine.tensorflow._ordering import home_graph
+from engine.tensorflow._reducer import TensorFlowReducer
+from engine.training._reducer import Options
+
+Pairs = list[tuple[Any, Any]]
+
+
+class Stepper:
+    def __init__(self, options: Options) -> None:
+        self.reducer = TensorFlowReducer(options)
+        self._accumulators: dict[tuple[int, ...], Accumulator] = {}
+        self._computed: tuple[Any, Accumulator] | None = None  # where `compute` has just added a pass
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for each in self._accumulators.values() for variable in each.variables]
+
+    def begin(self) -> None:
+        self.reducer.begin()
+
+    @entry_point
+    def compute(self, compute: Callable[[], Sequence[tuple[Any, Any]]]) -> Pairs:
+        """For optimizers that compute gradients, after which a program expects them to be reduced."""
+        self.begin()
+        pairs = list(compute())
+        gradients, variables = [each for each, _ in pairs], [each for _, each in pairs]
+        if self.reducer.options.passes == 1:
+            results = self.reducer.reduce(gradients, variables)
+        else:
+            accumulator = self._accumulator(variables)
+            results = accumulator.result(gradients, lambda totals: self.reducer.reduce(totals, variables))
+            self._computed = home_graph(), accumulator
+        self.reducer.mark(results, variables)
+        return list(zip(results, variables, strict=True))
+
+    @entry_point
+    def apply(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        apply: Callable[[list[Any]], Any],
+        otherwise: Callable[[], Any] = lambda: None,
+    ) -> Any:
+        """Call `apply` with the reduced gradients, or `otherwise` if more passes are to come first."""
+        reduce = self.reducer.reduce
+        if self.reducer.options.passes == 1:
+            result = apply(reduce(gradients, variables))
+        elif self._computed is None:
+            accumulator = self._accumulator(variables)
+            due = accumulator.add(gradients)
+            result = when(due, lambda: apply(reduce(accumulator.take(), variables)), otherwise)
+        else:
+            graph, accumulator = self._computed
+            if graph is home_graph():  # another graph will run again without being traced
+                self._computed = None
+            result = when(accumulator.was_due(), lambda: apply(reduce(gradients, variables)), otherwise)
+        self.reducer.spend_marks(variables)
+        return result
+
+    def _accumulator(self, variables: Sequence[Any]) -> Accumulator:
+        key, options = tuple(map(self.reducer.identity, variables)), self.reducer.options
+        if key not in self._accumulators:
+            self._accumulators[key] = Accumulator(variables, options.passes, options.average_passes)
+        return self._accumulators[key]

@@ -1,0 +1,108 @@
+"""A gradient tape whose gradients are reduced over the ranks."""
+
+import functools
+from typing import Any
+
+from engine.core._process_set import ProcessSet, global_process_set
+from engine.core._runtime import Average
+from engine.tensorflow._errors import entry_point
+from engine.tensorflow._library import tf
+from engine.tensorflow._reducer import TensorFlowReducer
+from engine.training._compression import Compressor, NoneCompressor
+from engine.training._naming import escape, request_name
+from engine.training._reducer import Options, chosen_groups
+
+Pairs = list[tuple[Any, Any]]
+
+
+class _DistributedGradientTape(tf.GradientTape):
+    """It shares its state with the tape that it wraps, so either may record."""
+
+    __slots__ = "_reducer", "_wrapped"
+
+    def __init__(self, tape: Any, options: Options) -> None:
+        if not isinstance(tape, tf.GradientTape):
+            raise TypeError(f"expected a tf.GradientTape, not {type(tape).__name__}")
+        self.__dict__ = tape.__dict__
+        self._wrapped = tape
+        # A tape lasts one step, so its place in the order of creation would make new names for ever.
+        label = "#tape" if options.prefix is None else f"{escape(options.prefix)}#tape"
+        self._reducer = TensorFlowReducer(options, functools.partial(request_name, label))
+
+    def register_local_source(self, source: Any) -> None:
+        """Its gradient is not reduced."""
+        self._reducer.register_local(source)
+
+    @entry_point
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """With `use_generic_names`, the sources match between ranks by position and not by name."""
+        flat = tf.nest.flatten(sources)
+        self._reducer.begin()
+        own = self._wrapped.gradient(target, flat, output_gradients, unconnected_gradients=unconnected_gradients)
+        results = self._reducer.reduce(own, flat, use_generic_names)
+        self._reducer.mark(results, flat)
+        return tf.nest.pack_sequence_as(sources, results)
+
+    @entry_point
+    def get_local_and_global_gradients(
+        self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
+    ) -> tuple[Pairs, Pairs]:
+        """Two lists of (source, gradient): of the local sources, and of the rest."""
+        flat = tf.nest.flatten(sources)
+        local = self._reducer.local_identities()
+        parts: tuple[Pairs, Pairs] = [], []
+        for pair in zip(flat, self.gradient(target, flat, output_gradients, use_generic_names), strict=True):
+            parts[self._reducer.identity(pair[0]) not in local].append(pair)
+        return parts
+
+
+@entry_point
+def DistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    prefix: str | None = None,
+) -> _DistributedGradientTape:
+    """Wrap a tape, before or after it has recorded, so that `gradient()` reduces over the ranks."""
+    how = compression, sparse_as_dense, op, gradient_predivide_factor, chosen_groups(num_groups, groups)
+    return _DistributedGradientTape(gradtape, Options(*how, process_set, scale_local_gradients, prefix))
+
+
+@entry_point
+def PartialDistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+    *,
+    prefix: str | None = None,
+) -> _DistributedGradientTape:
+    """`DistributedGradientTape`, which leaves the weights of `local_layers` to each rank."""
+    how = compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups, process_set
+    tape = DistributedGradientTape(gradtape, "", "", *how, scale_local_gradients, prefix=prefix)
+    tape._reducer.register_local_layers(local_layers)
+    return tape

@@ -1,0 +1,34 @@
+"""Sending floating-point tensors as 16-bit ones. The engine still adds them up in float32."""
+
+from typing import Any
+
+from engine.tensorflow._library import tf
+from engine.training._compression import Compressor, NoneCompressor
+
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+
+class FP16Compressor(Compressor):
+    """Values above 65504 become infinite."""
+
+    dtype = tf.float16
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return tf.cast(tensor, cls.dtype) if tensor.dtype.is_floating else tensor, tensor.dtype.base_dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tf.cast(tensor, ctx)
+
+
+class BF16Compressor(FP16Compressor):
+    """Keeps float32's range, with 8 significant bits."""
+
+    dtype = tf.bfloat16
+
+
+class Compression:
+    """The choices for a `compression` argument."""
+
+    none, fp16, bf16 = NoneCompressor, FP16Compressor, BF16Compressor

@@ -1,0 +1,13 @@
+"""Horovod's interface for tf.keras: `import engine.tensorflow.keras as hvd`.
+
+It is `engine.keras`, but for the order of some arguments.
+"""
+
+from engine.keras import *  # noqa: F403
+from engine.keras._library import BACKEND as _BACKEND
+from engine.tensorflow._state import allgather_object as allgather_object
+from engine.tensorflow._state import broadcast_object as broadcast_object
+from engine.tensorflow.keras._optimizer import DistributedOptimizer as DistributedOptimizer  # type: ignore[assignment]
+
+if _BACKEND != "tensorflow":
+    raise ImportError(f"Keras's back end is {_BACKEND}, not tensorflow; import engine.keras instead")

@@ -1,0 +1,3 @@
+"""Horovod's Keras callbacks."""
+
+from engine.keras.callbacks import *  # noqa: F403

@@ -1,0 +1,212 @@
+"""Reducing a list of gradients at once, for frameworks that hand them all over together.
+
+The ranks first take a *census*: one small `Max` allreduce of their variables' keys and their gradients'
+forms, each with its complement, so that every rank sees any difference. No gradient moves before that.
+"""
+
+import math
+import numbers
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy
+
+from engine._errors import MismatchError, warn
+from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
+from engine.core._runtime import Average, Sum
+from engine.training._compression import Compressor, NoneCompressor
+from engine.training._ledger import split_evenly
+from engine.training._naming import Namespace, keys_of_paths
+
+ABSENT, SPARSE, DENSE = range(3)  # the forms of a gradient; where ranks differ, the highest is used
+_LARGEST = 2**31 - 1
+# What it means if the ranks differ on the census's first entries.
+DISAGREEMENTS = (
+    "the ranks have differently named variables; give each rank the same ones, with the same names",
+    "some ranks run eagerly and others in a graph; all must do the same",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    compression: type[Compressor] = NoneCompressor
+    sparse_as_dense: bool = False
+    op: int = Average
+    predivide: float = 1.0
+    groups: int | Sequence[Sequence[Any]] | None = None
+    process_set: ProcessSet = global_process_set
+    scale_local_gradients: bool = True
+    prefix: str | None = None
+    passes: int = 1
+    average_passes: bool = False
+
+    def __post_init__(self) -> None:
+        check_is_process_set(self.process_set)
+        if self.op not in (Average, Sum):
+            raise ValueError(f"op must be Average or Sum, not {self.op!r}")
+        if not isinstance(self.predivide, numbers.Real) or not 0 < self.predivide < math.inf:
+            raise ValueError(f"gradient_predivide_factor must be above 0 and finite, not {self.predivide!r}")
+        if self.predivide != 1 and self.op != Average:
+            raise ValueError("gradient_predivide_factor needs op=Average")
+        if not isinstance(self.passes, numbers.Integral) or self.passes < 1:
+            raise ValueError(f"backward_passes_per_step must be a whole number from 1, not {self.passes!r}")
+        if not (hasattr(self.compression, "compress") and hasattr(self.compression, "decompress")):
+            raise TypeError(f"compression must be Compression.none or .fp16, not {self.compression!r}")
+        if isinstance(self.groups, list | tuple):
+            is_sound = all(isinstance(group, list | tuple) for group in self.groups)
+        else:
+            is_sound = self.groups is None or (isinstance(self.groups, numbers.Integral) and self.groups >= 0)
+        if not is_sound:
+            raise ValueError(f"groups must be a count or lists of variables, not {self.groups!r}")
+
+
+def chosen_groups(num_groups: int, groups: Any) -> Any:
+    if num_groups:
+        warn("num_groups is deprecated; use groups", DeprecationWarning)
+    return (num_groups or None) if groups is None else groups
+
+
+def weights_of(layers: Any) -> list[Any]:
+    """The trainable weights of a layer, of several, or of None."""
+    listed = [] if layers is None else [layers] if hasattr(layers, "trainable_weights") else layers
+    if not isinstance(listed, list | tuple) or not all(hasattr(each, "trainable_weights") for each in listed):
+        raise TypeError(f"local_layers must be a layer or a list of layers, not {layers!r}")
+    return [weight for layer in listed for weight in layer.trainable_weights]
+
+
+class Entry(NamedTuple):
+    key: str
+    position: int
+    gradient: Any
+    variable: Any
+
+
+class Reducer(ABC):
+    """One optimizer's or tape's. `name` makes a request's name from a key and a role."""
+
+    def __init__(self, options: Options, name: Callable[[str, str], str] | None = None) -> None:
+        self.options = options
+        self._namespace = None
+        if name is None:
+            self._namespace = Namespace(options.prefix, options.process_set)
+            name = self._namespace.name
+        self._name = name
+        self._local: dict[int, Any] = {}
+        self._local_layers: Any = None
+        self._claimed: set[tuple[str, int]] = set()
+        self._groups = None
+        if isinstance(options.groups, list | tuple):
+            listed = [(self.identity(each), i) for i, group in enumerate(options.groups) for each in group]
+            self._groups = dict(listed)
+            if len(self._groups) < len(listed):
+                raise ValueError("a variable is in groups more than once")
+
+    def register_local(self, variable: Any) -> None:
+        self._local[self.identity(variable)] = variable
+
+    def register_local_layers(self, layers: Any) -> None:
+        """They need not be built yet."""
+        weights_of(layers)
+        self._local_layers = layers
+
+    def local_identities(self) -> set[int]:
+        return {*self._local, *map(self.identity, weights_of(self._local_layers))}
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], by_position: bool = False) -> list[Any]:
+        """On a rank outside the process set, the gradients are returned as they are."""
+        if len(gradients) != len(variables):
+            raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
+        process_set, results = self.options.process_set, list(gradients)
+        if process_set.included() is None:
+            raise process_set._why_unusable()
+        if not process_set.included():
+            return results
+        local = self.local_identities()
+        raw: list[int] = []
+        equal: list[int] = []  # probably so on all ranks already; averaging them again does no harm
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            is_final = self._is_final(gradient, variable)
+            if self.identity(variable) not in local:
+                if not is_final:
+                    (raw if is_final is None else equal).append(index)
+            elif is_final is None and gradient is not None and self.options.scale_local_gradients:
+                results[index] = self._divided(gradient)
+        for indices, op, role in ((raw, self.options.op, ""), (equal, Average, "again ")):
+            paths = tuple(str(i) if by_position else self._path(variables[i]) for i in indices)
+            entries = sorted(
+                Entry(key, i, gradients[i], variables[i])
+                for key, i in zip(paths if by_position else keys_of_paths(paths), indices, strict=True)
+            )
+            if entries:
+                for entry, result in self._reduce_entries(entries, op, role):
+                    results[entry.position] = result
+        return results
+
+    def _reduce_entries(self, entries: list[Entry], op: int, role: str) -> list[tuple[Entry, Any]]:
+        """With a gradient that only some ranks have, the rest send zeros."""
+        self._claim(entries)
+        name = self._name("gradients", f"{role}census")
+        sent = self._census(entries, traced=False)
+        highest, lowest = numpy.split(self._maximum(sent, name), 2)
+        for entry, message in enumerate(DISAGREEMENTS):
+            if highest[entry] != _LARGEST - lowest[entry]:
+                raise MismatchError(f"{name!r}: {message}")
+        forms = highest[len(DISAGREEMENTS) :].tolist()
+        present = [(entry, form) for entry, form in zip(entries, forms, strict=True) if form != ABSENT]
+        tensors = [self._in_form(entry.gradient, entry.variable, form) for entry, form in present]
+        results = self._allreduce(tensors, self._name("gradients", f"{role}all"), op) if tensors else []
+        return [(entry, result) for (entry, _), result in zip(present, results, strict=True)]
+
+    def _census(self, entries: list[Entry], traced: bool) -> Any:
+        keys = zlib.crc32("\0".join(entry.key for entry in entries).encode()) & _LARGEST
+        said = numpy.array([keys, traced, *(self._form(entry.gradient) for entry in entries)], numpy.int32)
+        return numpy.concatenate([said, _LARGEST - said])
+
+    def _claim(self, entries: list[Entry]) -> None:
+        """Optimizers that are given one prefix must not be given different variables under one key."""
+        if self._namespace is None or self.options.prefix is None:
+            return
+        for entry in entries:
+            if (claim := (entry.key, self.identity(entry.variable))) not in self._claimed:
+                self._namespace.release_key(entry.key)  # one optimizer may serve several lists in turn
+                self._namespace.claim(*claim)
+                self._claimed.add(claim)
+
+    def _units(self, entries: list[Entry]) -> list[list[Entry]]:
+        """What travels as one request, where each may start as soon as its gradients are ready."""
+        if isinstance(count := self.options.groups, numbers.Integral) and count:
+            return [[entries[i] for i in unit] for unit in split_evenly(range(len(entries)), int(count))]
+        units: dict[object, list[Entry]] = {}
+        for entry in entries:
+            units.setdefault((self._groups or {}).get(self.identity(entry.variable), entry.key), []).append(entry)
+        return list(units.values())
+
+    def _is_final(self, gradient: Any, variable: Any) -> bool | None:
+        """True if another reducer has made it, False if it may be made from what one has, else None."""
+        return None
+
+    def identity(self, variable: Any) -> int:
+        return id(variable)
+
+    def _path(self, variable: Any) -> str:
+        return str(variable.path)
+
+    @abstractmethod
+    def _form(self, gradient: Any) -> int: ...
+
+    @abstractmethod
+    def _in_form(self, gradient: Any, variable: Any, form: int) -> Any:
+        """The gradient, or zeros if it is None."""
+
+    @abstractmethod
+    def _divided(self, gradient: Any) -> Any:
+        """By the size of the process set."""
+
+    @abstractmethod
+    def _maximum(self, census: Any, name: str) -> Any: ...
+
+    @abstractmethod
+    def _allreduce(self, gradients: list[Any], name: str, op: int) -> list[Any]: ...

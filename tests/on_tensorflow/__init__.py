@@ -1,0 +1,1 @@
+"""Tests that need TensorFlow or Keras, which have environments of their own."""
