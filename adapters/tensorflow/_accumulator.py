@@ -59,14 +59,16 @@ class Accumulator:
             added.append(self._sums[index].assign_add(dense(gradient), read_value=False))
         self._is_traced |= not tf.executing_eagerly()
         with tf.control_dependencies([each for each in added if each is not None]):
-            due = self._count.assign_add(1) % self._passes == 0
+            due = tf.equal(self._count.assign_add(1) % self._passes, 0)
         self._last = home_graph(), due
         return due
 
     def was_due(self) -> Any:
         """Whether the latest pass ended its window."""
         graph, due = self._last
-        return due if graph is not None and graph is home_graph() else self._count % self._passes == 0
+        if graph is not None and graph is home_graph():
+            return due
+        return tf.equal(self._count % self._passes, 0)
 
     def take(self) -> list[Any]:
         """The window's gradients. The sums are replaced, not multiplied by zero, which a NaN survives."""

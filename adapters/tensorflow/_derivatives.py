@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy
+
 from engine.backends._interface import Kind
 from engine.core._runtime import Average, Sum, running
 from engine.tensorflow import _definitions
@@ -20,7 +22,7 @@ class _Backward:
         # By dtype, which the ranks agree on, and not by what is watched, which they need not.
         self.real = [i for i, each in enumerate(tensors) if each.dtype.is_floating or each.dtype.is_complex]
         self.set_id = op.get_attr("process_set_id")
-        self._name = tf.get_static_value(name).decode()
+        self._name = numpy.asarray(tf.get_static_value(name), object).item().decode()
         self._tokens = order, phase  # a loop's gradient can capture no others
 
     @property

@@ -74,7 +74,9 @@ def _token(key: str) -> Any:
 
 def _tokens_of(graph: Any) -> dict[str, Any]:
     """They refer to their graph, so they are kept on it, to go when it does."""
-    found: dict[str, Any] = vars(graph).setdefault("engine_tokens", {})
+    if not hasattr(graph, "engine_tokens"):
+        graph.engine_tokens = {}
+    found: dict[str, Any] = graph.engine_tokens
     return found
 
 

@@ -146,16 +146,16 @@ class TensorFlowReducer(Reducer):
     def _assert_agreement(self, entries: list[Entry], role: str) -> Any:
         """A graph cannot make up for a gradient that it lacks. Without this, the other ranks would hang."""
         name = self._name("gradients", f"{role}census")
-        messages = [
+        messages = [  # without quotes, which TensorFlow would escape
             *DISAGREEMENTS,
             *(
-                f"the gradient of {entry.key!r} is missing or sparse on only some ranks; in a graph, all "
-                "must compute the same gradients (tape.gradient takes unconnected_gradients='zero')"
+                f"the gradient of {entry.key} is missing or sparse on only some ranks; in a graph, all "
+                "must compute the same gradients (see unconnected_gradients)"
                 for entry in entries
             ),
         ]
         sent = tf.constant(self._census(entries, traced=True))
         differs = tf.not_equal(self._maximum(sent, name), sent)
         first = tf.argmax(tf.reduce_any(tf.reshape(differs, (2, -1)), axis=0))
-        message = tf.gather([f"{name!r}: {each}" for each in messages], first)
+        message = tf.gather([f"{name}: {each}" for each in messages], first)
         return tf.raw_ops.Assert(condition=~tf.reduce_any(differs), data=[message])

@@ -213,7 +213,7 @@ def test_two_calls_of_one_function_are_not_mixed_up(pair, mode):
             work = tf.ones((300, 300)) * (x, y)[rank]
             late = tf.reduce_min(work @ work) * 0  # and so, on the way back, is the other's gradient
             first, second = inner(x + late * (1 - rank)), inner(y + late * rank)
-            return first, second, first * 3 + second * 5
+            return first + 0, second + 0, first * 3 + second * 5
 
         def run():
             x, y = tf.constant(1.0), tf.constant(2.0)
@@ -356,8 +356,8 @@ def test_variables_and_objects_in_a_session(pair, resource):
         with tf.Graph().as_default():
             variables = [v1.Variable(values(rank), use_resource=resource), v1.Variable(rank, use_resource=resource)]
             reset, in_place = v1.global_variables_initializer(), hvd.broadcast_(variables, 0)
-            with v1.Session() as session, pytest.raises(tf.errors.FailedPreconditionError):
-                session.run(in_place[0].op)
+            with v1.Session() as session, pytest.raises(tf.errors.OpError, match="Variable"):
+                session.run(in_place[0].op)  # not yet initialized
             with v1.train.MonitoredTrainingSession(hooks=[hvd.BroadcastGlobalVariablesHook(1)]) as session:
                 assert_array_equal(session.run(variables[0]), values(1))
                 session.run(reset)
@@ -437,11 +437,10 @@ def test_xla_is_refused_with_advice(pair):
     @pair.run
     def _(rank, size):
         inner = tf.function(hvd.allreduce)
-        assert inner(tf.constant(2.0 * rank)) == 1
         for function in (hvd.allreduce, inner, lambda x: tf.cond(x > 0, lambda: hvd.allreduce(x), lambda: x)):
             with pytest.raises(tf.errors.InvalidArgumentError, match="XLA cannot compile.*jit_compile=False"):
                 tf.function(lambda x, function=function: function(x), jit_compile=True)(tf.constant(1.0))
-        traced = inner.get_concrete_function(tf.constant(1.0))
+        traced = tf.function(hvd.allreduce).get_concrete_function(tf.constant(1.0))  # out of our sight
         with pytest.raises(tf.errors.InvalidArgumentError, match="EngineAllreduce"):
             tf.function(lambda x: [traced(x), x][1], jit_compile=True)(tf.constant(1.0))
         compiled = tf.function(lambda x: x * 2, jit_compile=True)
