@@ -90,12 +90,14 @@ def _subclass(optimizer: Any, options: Options) -> type:
         self._distribution.stepper.reducer.register_local(var)
 
     methods = _keras_3_methods(base) if IS_KERAS_3 else _keras_2_methods(base, optimizer)
-    module = base.__module__
-    if module.startswith(("keras.", "tf_keras.")) and not _private.is_legacy(optimizer):
-        module = "keras.optimizers" if hasattr(keras.optimizers, base.__name__) else module
+    module, name = base.__module__, base.__name__
+    if not module.startswith(("keras.", "tf_keras.")):
+        name = keras.utils.get_registered_name(base)
+    elif hasattr(keras.optimizers, name):
+        module = "keras.optimizers.legacy" if _private.is_legacy(optimizer) else "keras.optimizers"
     members = {"__init__": __init__, "__module__": module, "register_local_var": register_local_var}
-    members |= {name: backend.entry_point(method) for name, method in methods.items()}
-    made: type = type(base)(keras.utils.get_registered_name(base), (base,), members)
+    members |= {key: backend.entry_point(method) for key, method in methods.items()}
+    made: type = type(base)(name, (base,), members)
     return made
 
 

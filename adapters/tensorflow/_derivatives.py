@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy
-
 from engine.backends._interface import Kind
 from engine.core._runtime import Average, Sum, running
 from engine.tensorflow import _definitions
 from engine.tensorflow._library import tf
 from engine.tensorflow._operations import collective, place
+from engine.tensorflow._ordering import Forward, name_and_site
 
 
 class _Backward:
@@ -22,8 +21,8 @@ class _Backward:
         # By dtype, which the ranks agree on, and not by what is watched, which they need not.
         self.real = [i for i, each in enumerate(tensors) if each.dtype.is_floating or each.dtype.is_complex]
         self.set_id = op.get_attr("process_set_id")
-        self._name = numpy.asarray(tf.get_static_value(name), object).item().decode()
-        self._tokens = order, phase  # a loop's gradient can capture no others
+        self._name, site = name_and_site(name)
+        self._forward = Forward(site, (order, phase))
 
     @property
     def factors(self) -> list[float]:
@@ -36,7 +35,7 @@ class _Backward:
     def run(self, kind: Kind, gradients: list[Any], **options: Any) -> list[Any]:
         name = self._name and f"{self._name} (gradient of {self.op.type.removeprefix('Engine').lower()})"
         process_set, grouped = running().sets[self.set_id], self.op.get_attr("grouped")
-        results = collective(kind, gradients, grouped, name, process_set, True, tokens=self._tokens, **options)
+        results = collective(kind, gradients, grouped, name, process_set, True, forward=self._forward, **options)
         return results[: len(gradients)]
 
 

@@ -34,12 +34,9 @@ def collective(
     root_rank: int = 0,
     overwrites: bool = False,
     splits: Any = None,
-    tokens: Sequence[Any] | None = None,
+    forward: _ordering.Forward | None = None,
 ) -> list[Any]:
-    """The results, and after them the table of received rows if the collective is among `WITH_ROWS`.
-
-    A gradient gives the `tokens` of its forward operation.
-    """
+    """The results, and after them the table of received rows if the collective is among `WITH_ROWS`."""
     check_is_process_set(process_set)
     eager = tf.executing_eagerly()
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
@@ -76,12 +73,10 @@ def collective(
         inputs = [*tensors, constant(name or "", tf.string), parameter, token, token]
     else:
         _refuse_xla()
-        naming = _ordering.name_in_graph(kind, set_id, name, ignore_name_scope)
-        by_call = naming.by_call and (tokens is not None or not ignore_name_scope)
-        tokens = tokens or _ordering.tokens(kind, set_id, naming.name)
-        inputs = [*tensors, constant(naming.name, tf.string), parameter, *tokens]
+        naming = _ordering.place_in_graph(kind, set_id, name, ignore_name_scope, forward)
+        inputs = [*tensors, naming.name, parameter, *naming.tokens]
         attributes |= {"by_iteration": naming.by_iteration, _private.READ_ONLY_INPUTS: [len(inputs) - 1]}
-        if by_call:
+        if naming.by_call:
             own_name = tf.compat.v1.get_default_graph().unique_name(COLLECTIVES[kind], mark_as_used=False)
             attributes["own_name_length"] = len(own_name)
     return _run(COLLECTIVES[kind], len(tensors) + (kind in WITH_ROWS), inputs, attributes)

@@ -6,9 +6,13 @@ and never prunes them. So each name has a *token*: the handle of a resource that
 collectives also read one common token, which a join writes.
 """
 
+import itertools
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy
 
 from engine.tensorflow import _private
 from engine.tensorflow._library import tf
@@ -20,42 +24,79 @@ _made: "weakref.WeakKeyDictionary[Any, Counter[tuple[int, int, str]]]" = weakref
 _eager_tokens: dict[str, Any] = {}
 
 
+class Forward(NamedTuple):
+    """What a gradient takes over from its operation."""
+
+    site: Any
+    tokens: Sequence[Any]
+
+
 class Naming(NamedTuple):
-    name: str
+    name: Any  # a tensor
+    tokens: Sequence[Any]
     by_iteration: bool  # the loops around it may run their iterations side by side
-    by_call: bool  # and so may two calls of its function
+    by_call: bool  # and so may two inlined calls of its function, as in the gradient of another
 
 
-def home_graph() -> Any:
+def home_graph(graph: Any = None) -> Any:
     """The function or graph that is being built, without its branches. None in eager mode."""
     if tf.executing_eagerly():
         return None
-    graphs = _private.enclosing(tf.compat.v1.get_default_graph())
-    return next(graph for graph in graphs if not _private.is_branch(graph))
+    graphs = _private.enclosing(graph or tf.compat.v1.get_default_graph())
+    return next(each for each in graphs if not _private.is_branch(each))
 
 
-def name_in_graph(kind: int, process_set_id: int, name: str | None, ignore_name_scope: bool) -> Naming:
+def place_in_graph(
+    kind: int, process_set_id: int, name: str | None, ignore_name_scope: bool, forward: Forward | None
+) -> Naming:
     """A name that is used again in one graph is numbered, and so is the lack of a name."""
-    graphs = list(_private.enclosing(tf.compat.v1.get_default_graph()))
+    graphs, home = list(_private.enclosing(tf.compat.v1.get_default_graph())), home_graph()
     if tf.compat.v1.executing_eagerly_outside_functions():
         graphs = [graph for graph in graphs if graph.building_function]
-    unordered = [depth for depth, graph in enumerate(graphs) if not _private.keeps_order(graph)]
-    home = home_graph()
+    unordered = [graph for graph in graphs if not _private.keeps_order(graph)]
+    by_call = any(graph.building_function for graph in graphs[graphs.index(home) + 1 :] if graph in unordered)
 
     scope = "" if ignore_name_scope else tf.get_current_name_scope()
     base = f"{scope}/{name or ''}" if scope else name or ""
     made = _made.setdefault(home if unordered else graphs[0], Counter())
     number = made[kind, process_set_id, base]
     made[kind, process_set_id, base] += 1
-    return Naming(
-        f"{base}#{number}" if number or not name else base,
-        by_iteration=bool(unordered),
-        by_call=any(depth > graphs.index(home) for depth in unordered),
-    )
+    name = f"{base}#{number}" if number or not name else base
+
+    site = forward.site if forward else None if ignore_name_scope else _call_site()
+    if forward and tf.is_symbolic_tensor(forward.tokens[0]) and any(map(_private.is_branch, graphs)):
+        # A branch's gradient can capture no others. If they come out of a function, each call has its own.
+        tokens = forward.tokens
+        by_call |= site is None and home_graph(tokens[0].graph) is not home
+    else:
+        tokens = _token(f"{kind} {process_set_id} {name}"), phase_token()
+    request = tf.constant(name) if site is None else tf.raw_ops.StringJoin(inputs=[name, site])
+    return Naming(request, tokens, bool(unordered), by_call)
 
 
-def tokens(kind: int, process_set_id: int, name: str) -> list[Any]:
-    return [_token(f"{kind} {process_set_id} {name}"), phase_token()]
+def name_and_site(request: Any) -> tuple[str, Any]:
+    """The parts of an operation's name."""
+    is_joined = tf.is_symbolic_tensor(request) and request.op.type == "StringJoin"
+    name, site = request.op.inputs if is_joined else (request, None)
+    return numpy.asarray(tf.get_static_value(name), object).item().decode(), site
+
+
+def _call_site() -> Any:
+    """A string that tells apart the calls of the function being built, if a tf.compat.v1 graph makes them.
+
+    Such a graph keeps no order among its calls, and does not inline them. None anywhere else.
+    """
+    home = home_graph()
+    if not home.building_function or tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    numbers = itertools.count()
+
+    def make() -> Any:
+        outer, own = _call_site(), f" (call {next(numbers)})"
+        return tf.constant(own) if outer is None else tf.strings.join([outer, own])
+
+    with home.as_default():
+        return _private.at_each_call(home, make, "engine_call_site")
 
 
 def phase_token() -> Any:

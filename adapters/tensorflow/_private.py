@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from engine.tensorflow._library import tf
@@ -51,6 +51,13 @@ def is_branch(graph: Any) -> bool:
     return bool(graph.building_function and graph.is_control_flow_graph)
 
 
+def at_each_call(graph: Any, make: Callable[[], Any], key: str) -> Any:
+    """A string in a function, which `make` computes anew in the graph of each of its callers."""
+    placeholder = graph.capture_call_time_value(make, tf.TensorSpec((), tf.string), key)
+    graph.function_captures.by_ref_external[key] = make  # without the wrapper, which refuses a v1 caller
+    return placeholder
+
+
 def enclosing(graph: Any) -> Iterator[Any]:
     """The graph, and those that it is being traced in, from the inside out."""
     yield graph
@@ -61,7 +68,7 @@ def enclosing(graph: Any) -> Iterator[Any]:
 
 def _check_graphs() -> None:
     graph = find("tensorflow", "__internal__.FuncGraph")("probe")
-    for name in ("_add_control_dependencies", "is_control_flow_graph", "outer_graph"):
+    for name in ("_add_control_dependencies", "capture_call_time_value", "function_captures", "is_control_flow_graph", "outer_graph"):
         if not hasattr(graph, name):
             raise _lacks(f"FuncGraph.{name}")
 

@@ -149,13 +149,13 @@ class TensorFlowReducer(Reducer):
         messages = [  # without quotes, which TensorFlow would escape
             *DISAGREEMENTS,
             *(
-                f"the gradient of {entry.key} is missing or sparse on only some ranks; in a graph, all "
-                "must compute the same gradients (see unconnected_gradients)"
+                f"the gradient of {self._path(entry.variable)} is missing or sparse on only some ranks; "
+                "in a graph, all must compute the same gradients (see unconnected_gradients)"
                 for entry in entries
             ),
         ]
         sent = tf.constant(self._census(entries, traced=True))
-        differs = tf.not_equal(self._maximum(sent, name), sent)
-        first = tf.argmax(tf.reduce_any(tf.reshape(differs, (2, -1)), axis=0))
-        message = tf.gather([f"{name}: {each}" for each in messages], first)
+        differs = tf.reduce_any(tf.reshape(tf.not_equal(self._maximum(sent, name), sent), (2, -1)), axis=0)
+        differs = tf.concat([differs[1:2] & ~differs[:1], differs[2:]], 0)
+        message = tf.gather([f"{name}: {each}" for each in messages], tf.argmax(differs))
         return tf.raw_ops.Assert(condition=~tf.reduce_any(differs), data=[message])

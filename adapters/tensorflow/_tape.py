@@ -42,7 +42,7 @@ class _DistributedGradientTape(tf.GradientTape):
         use_generic_names: bool = False,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """With `use_generic_names`, the sources match between ranks by position and not by name."""
+        """With `use_generic_names`, the sources' names may differ between ranks."""
         flat = tf.nest.flatten(sources)
         self._reducer.begin()
         own = self._wrapped.gradient(target, flat, output_gradients, unconnected_gradients=unconnected_gradients)

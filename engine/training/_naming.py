@@ -111,17 +111,8 @@ class Namespace:
 
 
 @functools.lru_cache(64)
-def keys_of_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
-    """A distinct key for each of Keras's or TensorFlow's variable names, which may repeat.
-
-    Their counters run through the whole process, and leave the first of a kind without a number.
-    """
-    numbered = [re.sub(r"(?<![0-9])/", "_0/", path.partition(":")[0]) for path in paths]
+def renumbered_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """`renumbered` for Keras's and TensorFlow's variables, whose counters leave out the first number."""
+    numbered = [re.sub(r"(?<![0-9])(/|$)", r"_0\1", path.partition(":")[0]) for path in paths]
     stable = renumbered(numbered)
-    seen: Counter[str] = Counter()
-    keys = []
-    for path in numbered:
-        key = stable[path].replace("_0/", "/")
-        keys.append(f"{key}#{seen[key]}" if seen[key] else key)
-        seen[key] += 1
-    return tuple(keys)
+    return tuple(stable[path] for path in numbered)

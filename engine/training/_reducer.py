@@ -1,7 +1,9 @@
 """Reducing a list of gradients at once, for frameworks that hand them all over together.
 
-The ranks first take a *census*: one small `Max` allreduce of their variables' keys and their gradients'
-forms, each with its complement, so that every rank sees any difference. No gradient moves before that.
+Gradients match by position, since a variable's path depends on how its model came to be: one that is
+loaded has other paths than one that is built. The ranks first take a *census*: one small `Max` allreduce
+of what they know about their variables and their gradients' forms, each with its complement, so that
+every rank sees any difference. No gradient moves before that.
 """
 
 import math
@@ -19,13 +21,15 @@ from engine.core._process_set import ProcessSet, check_is_process_set, global_pr
 from engine.core._runtime import Average, Sum
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._ledger import split_evenly
-from engine.training._naming import Namespace, keys_of_paths
+from engine.training._naming import Namespace, renumbered_paths
 
 ABSENT, SPARSE, DENSE = range(3)  # the forms of a gradient; where ranks differ, the highest is used
 _LARGEST = 2**31 - 1
-# What it means if the ranks differ on the census's first entries.
+# The census starts with the set of paths, on which the ranks may differ. This is what it means if they
+# differ on the entries that follow; the first of them counts only if their sets of paths are equal.
 DISAGREEMENTS = (
-    "the ranks have differently named variables; give each rank the same ones, with the same names",
+    "the ranks list the same variables in different orders; give each rank the same order",
+    "the ranks list different variables; give each rank the same ones, in the same order",
     "some ranks run eagerly and others in a graph; all must do the same",
 )
 
@@ -78,10 +82,15 @@ def weights_of(layers: Any) -> list[Any]:
 
 
 class Entry(NamedTuple):
-    key: str
-    position: int
+    key: str  # its place among those that are reduced, and the last part of its path
+    path: str  # renumbered
+    position: int  # in the caller's list
     gradient: Any
     variable: Any
+
+
+def _key(place: int, path: str) -> str:
+    return f"{place}/{path.rpartition('/')[2].rstrip('_0123456789')}".rstrip("/")
 
 
 class Reducer(ABC):
@@ -115,7 +124,7 @@ class Reducer(ABC):
     def local_identities(self) -> set[int]:
         return {*self._local, *map(self.identity, weights_of(self._local_layers))}
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], by_position: bool = False) -> list[Any]:
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], anonymous: bool = False) -> list[Any]:
         """On a rank outside the process set, the gradients are returned as they are."""
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
@@ -135,11 +144,11 @@ class Reducer(ABC):
             elif is_final is None and gradient is not None and self.options.scale_local_gradients:
                 results[index] = self._divided(gradient)
         for indices, op, role in ((raw, self.options.op, ""), (equal, Average, "again ")):
-            paths = tuple(str(i) if by_position else self._path(variables[i]) for i in indices)
-            entries = sorted(
-                Entry(key, i, gradients[i], variables[i])
-                for key, i in zip(paths if by_position else keys_of_paths(paths), indices, strict=True)
-            )
+            paths = renumbered_paths(tuple("" if anonymous else self._path(variables[i]) for i in indices))
+            entries = [
+                Entry(_key(place, path), path, i, gradients[i], variables[i])
+                for place, (path, i) in enumerate(zip(paths, indices, strict=True))
+            ]
             if entries:
                 for entry, result in self._reduce_entries(entries, op, role):
                     results[entry.position] = result
@@ -151,18 +160,21 @@ class Reducer(ABC):
         name = self._name("gradients", f"{role}census")
         sent = self._census(entries, traced=False)
         highest, lowest = numpy.split(self._maximum(sent, name), 2)
-        for entry, message in enumerate(DISAGREEMENTS):
-            if highest[entry] != _LARGEST - lowest[entry]:
-                raise MismatchError(f"{name!r}: {message}")
-        forms = highest[len(DISAGREEMENTS) :].tolist()
+        paths_differ, *differs = (highest != _LARGEST - lowest).tolist()
+        differs[0] &= not paths_differ
+        for is_fault, message in zip(differs, DISAGREEMENTS, strict=False):
+            if is_fault:
+                raise MismatchError(f"{name}: {message}")
+        forms = highest[1 + len(DISAGREEMENTS) :].tolist()
         present = [(entry, form) for entry, form in zip(entries, forms, strict=True) if form != ABSENT]
         tensors = [self._in_form(entry.gradient, entry.variable, form) for entry, form in present]
         results = self._allreduce(tensors, self._name("gradients", f"{role}all"), op) if tensors else []
         return [(entry, result) for (entry, _), result in zip(present, results, strict=True)]
 
     def _census(self, entries: list[Entry], traced: bool) -> Any:
-        keys = zlib.crc32("\0".join(entry.key for entry in entries).encode()) & _LARGEST
-        said = numpy.array([keys, traced, *(self._form(entry.gradient) for entry in entries)], numpy.int32)
+        paths, keys = [entry.path for entry in entries], [entry.key for entry in entries]
+        sums = [zlib.crc32("\0".join(each).encode()) & _LARGEST for each in (sorted(paths), paths, keys)]
+        said = numpy.array([*sums, traced, *(self._form(entry.gradient) for entry in entries)], numpy.int32)
         return numpy.concatenate([said, _LARGEST - said])
 
     def _claim(self, entries: list[Entry]) -> None:

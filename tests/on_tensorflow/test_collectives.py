@@ -202,27 +202,34 @@ def test_iterations_that_run_side_by_side_are_not_mixed_up(pair, mode):
 
 
 @modes
-def test_two_calls_of_one_function_are_not_mixed_up(pair, mode):
+@pytest.mark.parametrize("branch", ["none", "inside", "outside"])
+def test_two_calls_of_one_function_are_not_mixed_up(pair, mode, branch):
     @pair.run
     def _(rank, size):
-        @tf.function
-        def inner(x):
-            return hvd.allreduce(x, name="inner")
+        def branched(function):
+            return lambda x: tf.cond(x > 0, lambda: function(x), lambda: x)
 
-        def outer(x, y):
-            work = tf.ones((300, 300)) * (x, y)[rank]
-            late = tf.reduce_min(work @ work) * 0  # and so, on the way back, is the other's gradient
-            first, second = inner(x + late * (1 - rank)), inner(y + late * rank)
-            return first + 0, second + 0, first * 3 + second * 5
+        inner = tf.function(branched(hvd.allreduce) if branch == "inside" else hvd.allreduce, autograph=False)
+        inner = branched(inner) if branch == "outside" else inner
+
+        def delayed(x, rows):
+            """And so is its gradient. The ranks' graphs are alike."""
+            rows = tf.gather(rows, hvd.rank_op())
+            return tf.reduce_sum(tf.fill((rows, rows), x) @ tf.eye(rows)) / tf.cast(rows * rows, tf.float32)
+
+        def outer(*inputs):
+            sizes = (512, 2), (2, 512)
+            results = [delayed(inner(delayed(x, rows)), rows) for x, rows in zip(inputs, sizes, strict=True)]
+            return *results, results[0] * 4 + results[1] * 8
 
         def run():
-            x, y = tf.constant(1.0), tf.constant(2.0)
+            inputs = [tf.cast(hvd.size_op(), tf.float32) * each for each in (0.5, 1)]
             with tf.GradientTape() as tape:
-                tape.watch([x, y])
-                *results, total = (tf.function(outer) if mode == "eager" else outer)(x, y)
-            return results + (tf.gradients(total, [x, y]) if mode == "session" else tape.gradient(total, [x, y]))
+                tape.watch(inputs)
+                *results, total = (tf.function(outer, autograph=False) if mode == "eager" else outer)(*inputs)
+            return results + (tf.gradients(total, inputs) if mode == "session" else tape.gradient(total, inputs))
 
-        assert evaluate(mode, run) == [1, 2, 3, 5]
+        assert evaluate(mode, run) == [1, 2, 4, 8]
 
 
 @pytest.mark.parametrize("mode", ["function", "session"])

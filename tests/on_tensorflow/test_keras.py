@@ -162,7 +162,7 @@ def test_sync_batch_normalization_equals_one_process(pair, rows):
         x, y = X.reshape(-1, 5)[: sum(rows)] + 3, Y.reshape(-1, 2)[: sum(rows)]
         share = slice(0, rows[0]) if rank == 0 else slice(rows[0], None)
         if not rows[0]:  # with a mask and a large mean too
-            x, mask = x.reshape(5, 5, 1) + 1000, np.arange(25).reshape(5, 5) % 3 > 0
+            x, mask = np.stack([x, x * x], -1) + 1000, np.arange(25).reshape(5, 5) % 3 > 0
             ours, reference = hvd.SyncBatchNormalization(momentum=0.5), layers.BatchNormalization(momentum=0.5)
             result = ours(x[share], training=True, mask=convert(mask[share]))
             expected = reference(x - 1000, training=True, mask=convert(mask))

@@ -66,7 +66,7 @@ def test_a_tape_gives_the_joined_batchs_gradients(pair, mode):
 
 
 @modes
-def test_sources_may_be_nested_unconnected_local_or_in_another_order(pair, mode):
+def test_sources_may_be_nested_unconnected_or_local(pair, mode):
     @pair.run
     def _(rank, size):
         first, second, own, unused = (tf.Variable(1.0, name=name) for name in ("a", "b", f"own{'x' * rank}", "c"))
@@ -82,15 +82,13 @@ def test_sources_may_be_nested_unconnected_local_or_in_another_order(pair, mode)
             assert shared[0][0] is first
             return (
                 tape.gradient(loss, {"x": [first, unused], "y": given}),
-                tape.gradient(loss, [first, second][:: 1 - 2 * rank]),
                 tape.gradient(loss, [first, second][rank], use_generic_names=True),
                 tape.gradient(loss, unused, unconnected_gradients="zero"),
                 [local[0][1], shared[0][1]],
             )
 
-        nested, ordered, generic, zero, parts = compiled(mode, run)()
+        nested, generic, zero, parts = compiled(mode, run)()
         assert nested == {"x": [2, None], "y": 2000}
-        assert ordered == [2, 20][:: 1 - 2 * rank]
         assert (generic, zero) == (15.5, 0)
         assert parts == [[50, 150][rank], 2]
 
@@ -136,10 +134,13 @@ def test_gradients_that_only_some_ranks_have(pair):
         ours = run()
         assert isinstance(ours[0], tf.IndexedSlices)
         assert_close(ours, [[0.0, 1], [3.0, 2], [2.0, 2]])
-        with pytest.raises(tf.errors.InvalidArgumentError, match="gradient of mixed is missing or sparse on only some"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="gradient of table:0 is missing or sparse on only some"):
             tf.function(run)()
-        with pytest.raises(tf.errors.FailedPreconditionError, match="differently named variables"):
-            run([[mixed], [weight]][rank])
+        for sources, words in (([[mixed], [weight]], "different variables"), ([[mixed, weight], [weight, mixed]], "orders")):
+            with pytest.raises(tf.errors.FailedPreconditionError, match=words):
+                run(sources[rank])
+            with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+                tf.function(lambda sources=sources: run(sources[rank]))()
         with pytest.raises(tf.errors.OpError, match="some ranks run eagerly"):
             (tf.function(run) if rank else run)()
         assert_close(run(), ours)
