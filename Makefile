@@ -11,6 +11,9 @@ test: everything lint
 	pytest
 	.venv/mxnet-1/bin/python -m pytest tests/on_mxnet
 	.venv/mxnet-2/bin/python -m pytest tests/on_mxnet
+	.venv/tensorflow/bin/python -m pytest tests/on_tensorflow
+	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest tests/on_tensorflow/test_keras.py
+	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow --ignore tests/on_tensorflow/test_project.py
 	ci/package-check
 
 quick: everything
@@ -19,7 +22,7 @@ quick: everything
 everything:
 	ci/setup-system
 	ci/setup test
-	ci/setup-variant mpich mxnet-1 mxnet-2
+	ci/setup-variant mpich mxnet-1 mxnet-2 tensorflow tensorflow-oldest
 
 lint:
 	ci/setup test
@@ -41,6 +44,8 @@ bench:
 	ci/setup-variant mxnet-1 mxnet-2
 	.venv/mxnet-1/bin/python benchmarks/gluon.py
 	.venv/mxnet-2/bin/python benchmarks/gluon.py
+	ci/setup-variant tensorflow
+	.venv/tensorflow/bin/python benchmarks/tf_step.py
 
 clean:
 	rm -rf .venv build dist

@@ -32,7 +32,9 @@ def transformer(layers: Any, x: Any) -> Any:
     return x
 
 
-def training_step(strategy: Any, build: Callable[[Any, Any], Any], shape: tuple[int, ...], calls: int) -> Case:
+def training_step(
+    strategy: Any, build: Callable[[Any, Any], Any], shape: tuple[int, ...], calls: int
+) -> Case:
     import tensorflow as tf
 
     import engine.tensorflow as hvd

@@ -10,6 +10,7 @@ from support.programs import RUN, check_samples, output_of, run
 from support.ranks import ROOT
 
 LAYERS = ["net", "backends", "core", "training"]  # each may import only those before it
+ADAPTERS_USED = {"keras": ["tensorflow", "torch"], "tensorflow": ["keras"]}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -22,7 +23,7 @@ def test_the_demo():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "```python" in page.read_text() and page.stem != "mxnet"],
+    [page for page in PAGES if "```python" in page.read_text() and page.stem not in ("mxnet", "tensorflow")],
     ids=lambda page: page.name,
 )
 def test_samples_in_the_docs_run(page):
@@ -52,22 +53,25 @@ def test_the_tcp_benchmark_runs_and_its_results_check_out():
 def test_imports_point_one_way():
     sources = [
         path
-        for path in [*ROOT.glob("engine/*/**/*"), *ROOT.glob("adapters/*/*")]
+        for path in [*ROOT.glob("engine/*/**/*"), *ROOT.glob("adapters/*/**/*")]
         if path.suffix in (".py", ".pyx", ".pxd")
     ]
     assert len(sources) > 50
     for path in sources:
         layer = path.relative_to(ROOT).parts[1]
         below = ["net"] if layer == "launch" else LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
-        allowed = [*below, layer]
+        allowed = [*below, layer, *ADAPTERS_USED.get(layer, ())]
         imported = re.findall(r"^\s*(?:from|c?import) engine\.([a-z]\w*)", path.read_text(), re.MULTILINE)
         assert set(imported) <= set(allowed), path
 
 
 def test_the_engine_imports_no_framework():
     program = "import sys, engine, engine.__main__; engine.init(); print(*sys.modules)"
-    assert not {"torch", "mxnet", "mpi4py"} & set(output_of(sys.executable, "-c", program).split())
+    assert not {"torch", "mxnet", "tensorflow", "keras", "mpi4py"} & set(
+        output_of(sys.executable, "-c", program).split()
+    )
 
 
-def test_the_mxnet_adapter_says_what_to_install():
-    assert "pip install mxnet" in run(sys.executable, "-c", "import engine.mxnet").stderr
+@pytest.mark.parametrize("framework", ["mxnet", "tensorflow", "keras"])
+def test_an_adapter_says_what_to_install(framework):
+    assert f"pip install {framework}" in run(sys.executable, "-c", f"import engine.{framework}").stderr

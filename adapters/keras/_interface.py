@@ -49,7 +49,9 @@ def DistributedOptimizer(
     `scale_local_gradients` and `prefix`.
     """
     options |= {"compression": compression, "sparse_as_dense": sparse_as_dense, "op": op, "groups": groups}
-    chosen = options_from(gradient_predivide_factor=gradient_predivide_factor, num_groups=num_groups, **options)
+    chosen = options_from(
+        gradient_predivide_factor=gradient_predivide_factor, num_groups=num_groups, **options
+    )
     return distributed_copy(optimizer, chosen)
 
 

@@ -27,7 +27,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
     process_set = global_process_set
     vars().update(_private.with_moments(_moments))
 
-    def __init__(self, fused: bool | None = False, *, process_set: ProcessSet = global_process_set, **kwargs: Any):
+    def __init__(
+        self, fused: bool | None = False, *, process_set: ProcessSet = global_process_set, **kwargs: Any
+    ):
         global _made
         if fused is not False:
             raise ValueError("SyncBatchNormalization cannot be fused; leave fused=False")

@@ -40,7 +40,9 @@ def scaler(variables: Sequence[Any]) -> Callable[[float], None]:
         targets = map(_state.unwrapped, variables)
         return [each.assign(each * tf.cast(factor, each.dtype), read_value=False) for each in targets]
 
-    traced = tf.function(lambda factor: scale(factor) and None, [tf.TensorSpec((), tf.float64)], autograph=False)
+    traced = tf.function(
+        lambda factor: scale(factor) and None, [tf.TensorSpec((), tf.float64)], autograph=False
+    )
     if tf.executing_eagerly():
         return lambda factor: traced(factor)
     given = tf.compat.v1.placeholder(tf.float64, ())
@@ -71,4 +73,6 @@ def moments(inputs: Any, axes: list[int], mask: Any, process_set: ProcessSet) ->
     )
     count = tf.maximum(tf.stop_gradient(count), 1)
     mean = total / count
-    return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(squares / count - tf.square(mean), 0), inputs.dtype)
+    return tf.cast(mean, inputs.dtype), tf.cast(
+        tf.maximum(squares / count - tf.square(mean), 0), inputs.dtype
+    )

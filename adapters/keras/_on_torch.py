@@ -101,14 +101,20 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def apply(self, gradients: Sequence[Any], variables: Sequence[Any], apply: Callable[[list[Any]], Any]) -> Any:
+    def apply(
+        self, gradients: Sequence[Any], variables: Sequence[Any], apply: Callable[[list[Any]], Any]
+    ) -> Any:
         """Call `apply` with the reduced gradients, unless more passes are to come first."""
         options = self.reducer.options
         if options.passes > 1:
             key = tuple(map(id, variables))
             made, sums = self._windows.pop(key, (0, [None] * len(variables)))
             gradients = [
-                total if new is None else as_tensor(new).clone() if total is None else total.add_(as_tensor(new))
+                total
+                if new is None
+                else as_tensor(new).clone()
+                if total is None
+                else total.add_(as_tensor(new))
                 for total, new in zip(sums, gradients, strict=True)
             ]
             if made + 1 < options.passes:

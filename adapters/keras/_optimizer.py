@@ -40,7 +40,9 @@ def is_optimizer(candidate: object) -> bool:
 
 def optimizers_of(model: Any) -> list[Any]:
     """The compiled one first. A model with its own train_step may hold others."""
-    found = [each for each in (getattr(model, "optimizer", None), *vars(model).values()) if is_optimizer(each)]
+    found = [
+        each for each in (getattr(model, "optimizer", None), *vars(model).values()) if is_optimizer(each)
+    ]
     wrapped = {id(getattr(each, "inner_optimizer", None)) for each in found}
     return list({id(each): each for each in found if id(each) not in wrapped}.values())
 
@@ -113,7 +115,9 @@ def _keras_3_methods(base: Any) -> dict[str, Callable[..., Any]]:
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
         if trainable_variables is None and not self.built:
             raise ValueError("apply(grads) needs a built optimizer; pass trainable_variables too")
-        variables = _private.built_variables(self) if trainable_variables is None else list(trainable_variables)
+        variables = (
+            _private.built_variables(self) if trainable_variables is None else list(trainable_variables)
+        )
         if variables and not self.built:
             _private.build(self, variables)
         _step(self, grads, variables, lambda reduced: base.apply(self, reduced, variables))
@@ -161,7 +165,10 @@ def _keras_2_methods(base: Any, optimizer: Any) -> dict[str, Callable[..., Any]]
             lambda reduced: base.apply_gradients(self, zip(reduced, variables, strict=True), *args, **kwargs),
         )
 
-    methods: dict[str, Callable[..., Any]] = {compute_name: compute_gradients, "apply_gradients": apply_gradients}
+    methods: dict[str, Callable[..., Any]] = {
+        compute_name: compute_gradients,
+        "apply_gradients": apply_gradients,
+    }
     return methods | ({"get_gradients": get_gradients} if _private.is_legacy(optimizer) else {})
 
 

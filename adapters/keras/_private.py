@@ -90,13 +90,17 @@ def with_moments(moments: Callable[[Any, Any, list[int], Any], tuple[Any, Any] |
 
     def in_keras_3(layer: Any, inputs: Any, mask: Any) -> Any:
         found = moments(layer, inputs, list(find(layer, "_reduction_axes")), mask)
-        return own(layer, inputs, mask) if found is None else [keras.ops.reshape(each, (-1,)) for each in found]
+        return (
+            own(layer, inputs, mask) if found is None else [keras.ops.reshape(each, (-1,)) for each in found]
+        )
 
     def in_keras_2(layer: Any, inputs: Any, reduction_axes: Any, keep_dims: bool, mask: Any = None) -> Any:
         found = moments(layer, inputs, list(reduction_axes), mask)
         if found is None:
             return own(layer, inputs, reduction_axes, keep_dims, mask)
-        return found if keep_dims else [keras.backend.reshape(each, layer.moving_mean.shape) for each in found]
+        return (
+            found if keep_dims else [keras.backend.reshape(each, layer.moving_mean.shape) for each in found]
+        )
 
     return {"_moments": in_keras_3 if IS_KERAS_3 else in_keras_2}
 

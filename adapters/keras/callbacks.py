@@ -87,7 +87,9 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         variables = [each for each in self.model.weights if id(each) not in local]
         for optimizer in optimizers:
             variables += [
-                slot for slot in variables_of(optimizer) if not any(_is_slot_of(slot, each) for each in self._local)
+                slot
+                for slot in variables_of(optimizer)
+                if not any(_is_slot_of(slot, each) for each in self._local)
             ]
         if not self._sent.issuperset(map(id, variables)):
             backend.broadcast_variables(variables, self.root_rank, self._process_set)
@@ -150,7 +152,9 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         if not isinstance(initial_lr, numbers.Real):
             raise ValueError(f"initial_lr must be a number, not {initial_lr!r}")
         self.initial_lr = float(initial_lr)
-        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier ** (epoch - start_epoch)
+        self.multiplier = (
+            multiplier if callable(multiplier) else lambda epoch: multiplier ** (epoch - start_epoch)
+        )
         self.start_epoch, self.end_epoch = start_epoch, end_epoch
         self.staircase = staircase
         self.momentum_correction = momentum_correction
@@ -224,7 +228,9 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             done = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs  # at the end of this batch
             return (1 + done * (size() - 1)) / size()
 
-        super().__init__(initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch)
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

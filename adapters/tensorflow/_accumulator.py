@@ -95,7 +95,9 @@ class Accumulator:
             return [reduced[i] for i in present]
 
         def meanwhile() -> list[Any]:
-            return [tf.zeros_like(self._sums[i]) if gradients[i] is None else dense(gradients[i]) for i in present]
+            return [
+                tf.zeros_like(self._sums[i]) if gradients[i] is None else dense(gradients[i]) for i in present
+            ]
 
         chosen = dict(zip(present, tf.compat.v1.cond(due, at_end, meanwhile, strict=True), strict=True))
         return [chosen.get(index) for index in range(len(gradients))]

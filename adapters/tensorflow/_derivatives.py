@@ -35,7 +35,9 @@ class _Backward:
     def run(self, kind: Kind, gradients: list[Any], **options: Any) -> list[Any]:
         name = self._name and f"{self._name} (gradient of {self.op.type.removeprefix('Engine').lower()})"
         process_set, grouped = running().sets[self.set_id], self.op.get_attr("grouped")
-        results = collective(kind, gradients, grouped, name, process_set, True, forward=self._forward, **options)
+        results = collective(
+            kind, gradients, grouped, name, process_set, True, forward=self._forward, **options
+        )
         return results[: len(gradients)]
 
 

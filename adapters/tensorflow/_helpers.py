@@ -62,7 +62,9 @@ class LocalGradientAggregationHelper:
         def reduce(totals: list[Any]) -> list[Any]:
             local = self._locals.local_identities()
             for function, is_local in ((self._allreduce, False), (self._locals.reduce, True)):
-                chosen = [i for i, each in enumerate(vars) if (self._locals.identity(each) in local) == is_local]
+                chosen = [
+                    i for i, each in enumerate(vars) if (self._locals.identity(each) in local) == is_local
+                ]
                 results = function([totals[i] for i in chosen], [vars[i] for i in chosen])
                 for index, result in zip(chosen, results, strict=True):
                     totals[index] = result
@@ -80,5 +82,7 @@ class LocalGradientAggregationHelper:
         is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
         step = kwargs.get("global_step", args[1] if is_v1 and len(args) > 1 else None)
         return when(
-            self._accumulator.was_due(), apply_grads_closure, lambda: None if step is None else step.assign_add(1)
+            self._accumulator.was_due(),
+            apply_grads_closure,
+            lambda: None if step is None else step.assign_add(1),
         )

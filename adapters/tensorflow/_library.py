@@ -26,4 +26,6 @@ def open_c_api() -> int:
     try:
         return int(ctypes.CDLL(str(path), os.RTLD_NOLOAD | os.RTLD_LAZY)._handle)
     except OSError:
-        raise ImportError(f"this build of TensorFlow has not loaded {path}; install it from its wheel") from None
+        raise ImportError(
+            f"this build of TensorFlow has not loaded {path}; install it from its wheel"
+        ) from None

@@ -33,7 +33,9 @@ record_gradient = find("tensorflow", "__internal__.record_gradient")
 is_saving = find("tensorflow.python.saved_model.save_context", "in_save_context")
 is_compiled_by_xla = find("tensorflow.python.ops.control_flow_util", "GraphOrParentsInXlaContext")
 # The attribute that lists the resources which an operation only reads.
-READ_ONLY_INPUTS = find("tensorflow.python.framework.auto_control_deps_utils", "READ_ONLY_RESOURCE_INPUTS_ATTR")
+READ_ONLY_INPUTS = find(
+    "tensorflow.python.framework.auto_control_deps_utils", "READ_ONLY_RESOURCE_INPUTS_ATTR"
+)
 
 
 def execute(op_type: str, output_count: int, inputs: list[Any], attributes: tuple[Any, ...]) -> list[Any]:
@@ -68,7 +70,13 @@ def enclosing(graph: Any) -> Iterator[Any]:
 
 def _check_graphs() -> None:
     graph = find("tensorflow", "__internal__.FuncGraph")("probe")
-    for name in ("_add_control_dependencies", "capture_call_time_value", "function_captures", "is_control_flow_graph", "outer_graph"):
+    for name in (
+        "_add_control_dependencies",
+        "capture_call_time_value",
+        "function_captures",
+        "is_control_flow_graph",
+        "outer_graph",
+    ):
         if not hasattr(graph, name):
             raise _lacks(f"FuncGraph.{name}")
 

@@ -6,6 +6,7 @@ by clipping or unscaling, and is averaged whatever the op: that changes nothing 
 """
 
 import itertools
+import numbers
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from engine.tensorflow._library import tf
 from engine.tensorflow._operations import collective
 from engine.tensorflow._ordering import home_graph
 from engine.tensorflow._state import unwrapped
+from engine.training._ledger import split_evenly
 from engine.training._reducer import ABSENT, DENSE, DISAGREEMENTS, SPARSE, Entry, Reducer
 
+_BUCKET_BYTES = 4 << 20  # each operation costs two hand-offs between threads
 _clock = itertools.count()
 
 
@@ -103,7 +106,9 @@ class TensorFlowReducer(Reducer):
     def _form(self, gradient: Any) -> int:
         if gradient is None:
             return ABSENT
-        return SPARSE if isinstance(gradient, tf.IndexedSlices) and not self.options.sparse_as_dense else DENSE
+        return (
+            SPARSE if isinstance(gradient, tf.IndexedSlices) and not self.options.sparse_as_dense else DENSE
+        )
 
     def _in_form(self, gradient: Any, variable: Any, form: int) -> Any:
         variable = unwrapped(variable)
@@ -135,15 +140,40 @@ class TensorFlowReducer(Reducer):
             return super()._reduce_entries(entries, op, role)
         self._claim(entries)
         results: list[tuple[Entry, Any]] = []
-        agreed = self._assert_agreement(entries, role)
-        for unit in self._units([entry for entry in entries if entry.gradient is not None]):
-            tensors = [self._in_form(each.gradient, each.variable, self._form(each.gradient)) for each in unit]
+        units = self._units([entry for entry in entries if entry.gradient is not None])
+        agreed = self._assert_agreement(entries, units, role)
+        for unit in units:
+            tensors = [
+                self._in_form(each.gradient, each.variable, self._form(each.gradient)) for each in unit
+            ]
             name = self._name(unit[0].key, (role + "group" * (len(unit) > 1)).strip())
             with tf.control_dependencies([agreed]):
                 results += zip(unit, self._allreduce(tensors, name, op), strict=True)
         return results
 
-    def _assert_agreement(self, entries: list[Entry], role: str) -> Any:
+    def _units(self, entries: list[Entry]) -> list[list[Entry]]:
+        """The program's groups. Other dense gradients travel with their neighbours, in buckets."""
+        if isinstance(count := self.options.groups, numbers.Integral) and count:
+            return [[entries[i] for i in unit] for unit in split_evenly(range(len(entries)), int(count))]
+        units: dict[object, list[Entry]] = {}
+        bucket, filled = "", _BUCKET_BYTES
+        for entry in entries:
+            unit: object = self._groups.get(self.identity(entry.variable))
+            if unit is None and self._form(entry.gradient) == SPARSE:
+                unit = entry.key
+            elif unit is None:
+                if filled >= _BUCKET_BYTES:
+                    bucket, filled = entry.key, 0
+                variable = unwrapped(entry.variable)
+                if isinstance(
+                    variable, tf.Variable
+                ):  # how much of a tensor's shape is known may differ by rank
+                    filled += (variable.shape.num_elements() or 0) * variable.dtype.size
+                unit = bucket
+            units.setdefault(unit, []).append(entry)
+        return list(units.values())
+
+    def _assert_agreement(self, entries: list[Entry], units: list[list[Entry]], role: str) -> Any:
         """A graph cannot make up for a gradient that it lacks. Without this, the other ranks would hang."""
         name = self._name("gradients", f"{role}census")
         messages = [  # without quotes, which TensorFlow would escape
@@ -153,8 +183,9 @@ class TensorFlowReducer(Reducer):
                 "in a graph, all must compute the same gradients (see unconnected_gradients)"
                 for entry in entries
             ),
+            "the ranks disagree on the sizes of their variables, or on their groups",
         ]
-        sent = tf.constant(self._census(entries, traced=True))
+        sent = tf.constant(self._census(entries, units))
         differs = tf.reduce_any(tf.reshape(tf.not_equal(self._maximum(sent, name), sent), (2, -1)), axis=0)
         differs = tf.concat([differs[1:2] & ~differs[:1], differs[2:]], 0)
         message = tf.gather([f"{name}: {each}" for each in messages], tf.argmax(differs))

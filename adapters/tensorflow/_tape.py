@@ -45,7 +45,9 @@ class _DistributedGradientTape(tf.GradientTape):
         """With `use_generic_names`, the sources' names may differ between ranks."""
         flat = tf.nest.flatten(sources)
         self._reducer.begin()
-        own = self._wrapped.gradient(target, flat, output_gradients, unconnected_gradients=unconnected_gradients)
+        own = self._wrapped.gradient(
+            target, flat, output_gradients, unconnected_gradients=unconnected_gradients
+        )
         results = self._reducer.reduce(own, flat, use_generic_names)
         self._reducer.mark(results, flat)
         return tf.nest.pack_sequence_as(sources, results)

@@ -20,7 +20,6 @@ from engine._errors import MismatchError, warn
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
 from engine.core._runtime import Average, Sum
 from engine.training._compression import Compressor, NoneCompressor
-from engine.training._ledger import split_evenly
 from engine.training._naming import Namespace, renumbered_paths
 
 ABSENT, SPARSE, DENSE = range(3)  # the forms of a gradient; where ranks differ, the highest is used
@@ -106,7 +105,7 @@ class Reducer(ABC):
         self._local: dict[int, Any] = {}
         self._local_layers: Any = None
         self._claimed: set[tuple[str, int]] = set()
-        self._groups = None
+        self._groups: dict[int, int] = {}  # by the variable's identity
         if isinstance(options.groups, list | tuple):
             listed = [(self.identity(each), i) for i, group in enumerate(options.groups) for each in group]
             self._groups = dict(listed)
@@ -124,7 +123,9 @@ class Reducer(ABC):
     def local_identities(self) -> set[int]:
         return {*self._local, *map(self.identity, weights_of(self._local_layers))}
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], anonymous: bool = False) -> list[Any]:
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], anonymous: bool = False
+    ) -> list[Any]:
         """On a rank outside the process set, the gradients are returned as they are."""
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
@@ -158,23 +159,28 @@ class Reducer(ABC):
         """With a gradient that only some ranks have, the rest send zeros."""
         self._claim(entries)
         name = self._name("gradients", f"{role}census")
-        sent = self._census(entries, traced=False)
+        sent = self._census(entries)
         highest, lowest = numpy.split(self._maximum(sent, name), 2)
         paths_differ, *differs = (highest != _LARGEST - lowest).tolist()
         differs[0] &= not paths_differ
         for is_fault, message in zip(differs, DISAGREEMENTS, strict=False):
             if is_fault:
                 raise MismatchError(f"{name}: {message}")
-        forms = highest[1 + len(DISAGREEMENTS) :].tolist()
+        forms = highest[1 + len(DISAGREEMENTS) : -1].tolist()
         present = [(entry, form) for entry, form in zip(entries, forms, strict=True) if form != ABSENT]
         tensors = [self._in_form(entry.gradient, entry.variable, form) for entry, form in present]
         results = self._allreduce(tensors, self._name("gradients", f"{role}all"), op) if tensors else []
         return [(entry, result) for (entry, _), result in zip(present, results, strict=True)]
 
-    def _census(self, entries: list[Entry], traced: bool) -> Any:
+    def _census(self, entries: list[Entry], units: list[list[Entry]] | None = None) -> Any:
+        """A graph also gives its `units`: what travels as one request."""
         paths, keys = [entry.path for entry in entries], [entry.key for entry in entries]
-        sums = [zlib.crc32("\0".join(each).encode()) & _LARGEST for each in (sorted(paths), paths, keys)]
-        said = numpy.array([*sums, traced, *(self._form(entry.gradient) for entry in entries)], numpy.int32)
+        layout = [[entry.key for entry in unit] for unit in units or ()]
+        *sums, last = (
+            zlib.crc32(repr(each).encode()) & _LARGEST for each in (sorted(paths), paths, keys, layout)
+        )
+        forms = [self._form(entry.gradient) for entry in entries]
+        said = numpy.array([*sums, units is not None, *forms, last], numpy.int32)
         return numpy.concatenate([said, _LARGEST - said])
 
     def _claim(self, entries: list[Entry]) -> None:
@@ -186,15 +192,6 @@ class Reducer(ABC):
                 self._namespace.release_key(entry.key)  # one optimizer may serve several lists in turn
                 self._namespace.claim(*claim)
                 self._claimed.add(claim)
-
-    def _units(self, entries: list[Entry]) -> list[list[Entry]]:
-        """What travels as one request, where each may start as soon as its gradients are ready."""
-        if isinstance(count := self.options.groups, numbers.Integral) and count:
-            return [[entries[i] for i in unit] for unit in split_evenly(range(len(entries)), int(count))]
-        units: dict[object, list[Entry]] = {}
-        for entry in entries:
-            units.setdefault((self._groups or {}).get(self.identity(entry.variable), entry.key), []).append(entry)
-        return list(units.values())
 
     def _is_final(self, gradient: Any, variable: Any) -> bool | None:
         """True if another reducer has made it, False if it may be made from what one has, else None."""

@@ -55,7 +55,10 @@ def test_every_collective_and_its_grouped_form(pair, mode):
             (lambda: hvd.allreduce(tf.zeros((0, 2))), np.zeros((0, 2))),
             (lambda: hvd.allreduce(1 + 2**-12, compression=hvd.Compression.fp16), 1),
             (lambda: hvd.allreduce(2.0**100, compression=hvd.Compression.bf16), 2.0**100),
-            (lambda: hvd.grouped_allreduce([mine, rank * 4, tf.constant(mine) * 2]), [both.mean(0), 2, both.sum(0)]),
+            (
+                lambda: hvd.grouped_allreduce([mine, rank * 4, tf.constant(mine) * 2]),
+                [both.mean(0), 2, both.sum(0)],
+            ),
             (lambda: hvd.allgather(rows), all_rows),
             (lambda: hvd.allgather(rows[:0]), np.zeros((0, 3))),
             (lambda: hvd.grouped_allgather([rows, [rank]]), [all_rows, [0, 1]]),
@@ -65,13 +68,20 @@ def test_every_collective_and_its_grouped_form(pair, mode):
             (lambda: hvd.alltoall(mine, splits), exchanged),
             (lambda: hvd.grouped_alltoall([mine, [2 * rank, 2 * rank + 1]], [splits, [1, 1]])[0], exchanged),
             (lambda: hvd.reducescatter(mine), both.mean(0)[share]),
-            (lambda: hvd.grouped_reducescatter([mine, [1, 2]], op=hvd.Sum), [both.sum(0)[share], [2 + 2 * rank]]),
+            (
+                lambda: hvd.grouped_reducescatter([mine, [1, 2]], op=hvd.Sum),
+                [both.sum(0)[share], [2 + 2 * rank]],
+            ),
             (lambda: [hvd.size_op(), hvd.rank_op(), hvd.local_size_op(), hvd.local_rank_op()], [2, rank] * 2),
             (lambda: [hvd.process_set_included_op(), hvd.process_set_included_op(9)], [1, -2]),
         ]
         results = evaluate(mode, lambda: [call() for call, _ in cases])
         for index, (result, (_, expected)) in enumerate(zip(results, cases, strict=True)):
-            for pair in zip(result, expected, strict=True) if isinstance(result, list | tuple) else [(result, expected)]:
+            for pair in (
+                zip(result, expected, strict=True)
+                if isinstance(result, list | tuple)
+                else [(result, expected)]
+            ):
                 assert np.shape(pair[0]) == np.shape(pair[1]), index
                 assert_array_equal(*pair, err_msg=f"case {index}")
         assert hvd.grouped_allreduce([]) == hvd.grouped_allgather([]) == []
@@ -82,7 +92,9 @@ def test_every_dtype(pair, mode):
     @pair.run
     def _(rank, size):
         def run():
-            given = [tf.constant(np.array([rank, 1]).astype(tf.as_dtype(each).as_numpy_dtype)) for each in DTYPES]
+            given = [
+                tf.constant(np.array([rank, 1]).astype(tf.as_dtype(each).as_numpy_dtype)) for each in DTYPES
+            ]
             return hvd.grouped_allreduce(given, op=hvd.Sum), hvd.grouped_allgather(given)
 
         for dtype, total, gathered in zip(DTYPES, *evaluate(mode, run), strict=True):
@@ -170,8 +182,11 @@ def test_loops_and_conditions_and_their_gradients(pair, mode):
             start = tf.constant(rank + 1.0)
 
             def body(i, x):
-                return i + 1, tf.cond(tf.equal(i % 2, 0),
-                    lambda: hvd.allreduce(x, op=hvd.Sum), lambda: hvd.broadcast(x + rank, 1))
+                return i + 1, tf.cond(
+                    tf.equal(i % 2, 0),
+                    lambda: hvd.allreduce(x, op=hvd.Sum),
+                    lambda: hvd.broadcast(x + rank, 1),
+                )
 
             with tf.GradientTape() as tape:
                 tape.watch(start)
@@ -227,7 +242,9 @@ def test_two_calls_of_one_function_are_not_mixed_up(pair, mode, branch):
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
                 *results, total = (tf.function(outer, autograph=False) if mode == "eager" else outer)(*inputs)
-            return results + (tf.gradients(total, inputs) if mode == "session" else tape.gradient(total, inputs))
+            return results + (
+                tf.gradients(total, inputs) if mode == "session" else tape.gradient(total, inputs)
+            )
 
         assert evaluate(mode, run) == [1, 2, 4, 8]
 
@@ -292,7 +309,9 @@ def test_a_graph_goes_on_while_python_holds_the_gil(pair):
             before = counters()["hits"]
             thread = threading.Thread(target=run)
             thread.start()
-            while engine.global_process_set._port.progress.in_flight(engine.global_process_set._port.lane) == 0:
+            while (
+                engine.global_process_set._port.progress.in_flight(engine.global_process_set._port.lane) == 0
+            ):
                 time.sleep(0.001)
             handle = engine.allreduce_async(np.zeros(1), name="holding")
             sleep = ctypes.PyDLL(None).usleep  # which keeps the GIL
@@ -316,7 +335,11 @@ def test_indexed_slices_stay_sparse(pair, mode):
         def run():
             slices = tf.IndexedSlices(tf.fill((rank + 1, 2), 4.0), tf.range(rank + 1), tf.constant([3, 2]))
             whole = tf.IndexedSlices(tf.constant([3]), tf.constant([1]), tf.constant([2]))
-            results = hvd.allreduce(slices), *hvd.grouped_allreduce([slices, 1.0], op=hvd.Sum), hvd.allreduce(whole)
+            results = (
+                hvd.allreduce(slices),
+                *hvd.grouped_allreduce([slices, 1.0], op=hvd.Sum),
+                hvd.allreduce(whole),
+            )
             assert [isinstance(each, tf.IndexedSlices) for each in results] == [True, True, False, True]
             with pytest.raises(NotImplementedError, match="only op=Average or op=Sum"):
                 hvd.allreduce(slices, op=hvd.Max)
@@ -361,7 +384,10 @@ def test_variables_and_objects_in_a_session(pair, resource):
     def _(rank, size):
         v1 = tf.compat.v1
         with tf.Graph().as_default():
-            variables = [v1.Variable(values(rank), use_resource=resource), v1.Variable(rank, use_resource=resource)]
+            variables = [
+                v1.Variable(values(rank), use_resource=resource),
+                v1.Variable(rank, use_resource=resource),
+            ]
             reset, in_place = v1.global_variables_initializer(), hvd.broadcast_(variables, 0)
             with v1.Session() as session, pytest.raises(tf.errors.OpError, match="Variable"):
                 session.run(in_place[0].op)  # not yet initialized
@@ -397,7 +423,9 @@ def test_process_sets(pair, mode):
 
         def run():
             included = tf.equal(hvd.process_set_included_op(last.process_set_id), 1)
-            gathered = tf.cond(included, lambda: hvd.allgather([5], process_set=last), lambda: tf.constant([0]))
+            gathered = tf.cond(
+                included, lambda: hvd.allgather([5], process_set=last), lambda: tf.constant([0])
+            )
             return gathered, hvd.size_op(last.process_set_id), hvd.join() * 0
 
         assert evaluate(mode, run) == ([5 * rank], 1, 0)
@@ -416,7 +444,11 @@ def test_errors_have_tensorflows_types_and_our_words(pair, mode):
     def _(rank, size):
         mismatch, invalid = tf.errors.FailedPreconditionError, tf.errors.InvalidArgumentError
         for call, kind, words in [
-            (lambda: hvd.allreduce(tf.ones(3 + rank), name="w"), mismatch, r"'w'.*rank 0 has \(3,\), rank 1 has \(4,"),
+            (
+                lambda: hvd.allreduce(tf.ones(3 + rank), name="w"),
+                mismatch,
+                r"'w'.*rank 0 has \(3,\), rank 1 has \(4,",
+            ),
             (lambda: hvd.allgather(tf.ones(1, ["int32", "int64"][rank])), mismatch, "rank 1 has int64"),
             (lambda: hvd.broadcast(1, rank), mismatch, "disagree on the root_rank"),
             (lambda: hvd.broadcast(1, 2), invalid, "root_rank is 2"),
@@ -445,7 +477,9 @@ def test_xla_is_refused_with_advice(pair):
     def _(rank, size):
         inner = tf.function(hvd.allreduce)
         for function in (hvd.allreduce, inner, lambda x: tf.cond(x > 0, lambda: hvd.allreduce(x), lambda: x)):
-            with pytest.raises(tf.errors.InvalidArgumentError, match="XLA cannot compile.*jit_compile=False"):
+            with pytest.raises(
+                tf.errors.InvalidArgumentError, match=r"XLA cannot compile.*jit_compile=False"
+            ):
                 tf.function(lambda x, function=function: function(x), jit_compile=True)(tf.constant(1.0))
         traced = tf.function(hvd.allreduce).get_concrete_function(tf.constant(1.0))  # out of our sight
         with pytest.raises(tf.errors.InvalidArgumentError, match="EngineAllreduce"):
@@ -527,7 +561,12 @@ def test_interruptions_restarts_and_a_lost_rank():
         def lose(rank, size):
             if rank == 2:
                 os.kill(os.getpid(), signal.SIGKILL)
-            for call in (tf.function(lambda: hvd.allreduce(1)), lambda: hvd.allreduce(1), hvd.barrier, hvd.join):
+            for call in (
+                tf.function(lambda: hvd.allreduce(1)),
+                lambda: hvd.allreduce(1),
+                hvd.barrier,
+                hvd.join,
+            ):
                 with pytest.raises(tf.errors.UnknownError, match="rank 2 has died"):
                     call()
             return "raised"

@@ -58,7 +58,11 @@ CASES = {
         {"backward_passes_per_step": 2, "average_aggregated_gradients": True},
         {"steps_per_execution": 2} if ON_TENSORFLOW else {},
     ),
-    "compressed": (lambda: optimizers.SGD(0.1), {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 2}, {}),
+    "compressed": (
+        lambda: optimizers.SGD(0.1),
+        {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 2},
+        {},
+    ),
 }
 if not IS_KERAS_3:
     CASES["legacy"] = lambda: optimizers.legacy.Adam(0.05), CASES["accumulating"][1], {}
@@ -102,7 +106,10 @@ def test_mixed_precision_skips_a_step_on_all_ranks_and_keeps_no_nan(pair, wrappi
         assert_same(ours, reference, 2e-3)
         assert_ranks_agree(ours)
         assert np.abs(start[0] - ours.get_weights()[0]).max() > 0.005
-        scales = [number(getattr(m.optimizer, "dynamic_scale" if IS_KERAS_3 else "loss_scale")) for m in (ours, reference)]
+        scales = [
+            number(getattr(m.optimizer, "dynamic_scale" if IS_KERAS_3 else "loss_scale"))
+            for m in (ours, reference)
+        ]
         assert scales[0] == scales[1] < ours.optimizer.initial_scale
 
 
@@ -122,7 +129,8 @@ def test_two_models_with_equal_names_and_layers_that_one_rank_made_before(pair):
             assert_same(model, reference)
 
         first, second = (
-            new_model(hvd.DistributedOptimizer(optimizers.SGD(0.1), prefix="net"), run_eagerly=True) for _ in "ab"
+            new_model(hvd.DistributedOptimizer(optimizers.SGD(0.1), prefix="net"), run_eagerly=True)
+            for _ in "ab"
         )
         fit(first, rank)
         with pytest.raises(ValueError, match="another live optimizer or trainer with the prefix 'net'"):
@@ -163,7 +171,10 @@ def test_sync_batch_normalization_equals_one_process(pair, rows):
         share = slice(0, rows[0]) if rank == 0 else slice(rows[0], None)
         if not rows[0]:  # with a mask and a large mean too
             x, mask = np.stack([x, x * x], -1) + 1000, np.arange(25).reshape(5, 5) % 3 > 0
-            ours, reference = hvd.SyncBatchNormalization(momentum=0.5), layers.BatchNormalization(momentum=0.5)
+            ours, reference = (
+                hvd.SyncBatchNormalization(momentum=0.5),
+                layers.BatchNormalization(momentum=0.5),
+            )
             result = ours(x[share], training=True, mask=convert(mask[share]))
             expected = reference(x - 1000, training=True, mask=convert(mask))
             assert_allclose(as_numpy(result), as_numpy(expected)[share], atol=1e-3)
@@ -215,7 +226,11 @@ def test_a_saved_model_resumes_here_and_loads_without_the_engine(pair, tmp_path)
     @pair.run
     def _(rank, size):
         def start():
-            middle = [hvd.SyncBatchNormalization(name="named"), layers.BatchNormalization(), hvd.SyncBatchNormalization()]
+            middle = [
+                hvd.SyncBatchNormalization(name="named"),
+                layers.BatchNormalization(),
+                hvd.SyncBatchNormalization(),
+            ]
             return new_model(hvd.DistributedOptimizer(optimizers.Adam(0.01)), 0, middle)
 
         def synchronized(model):
@@ -239,7 +254,9 @@ def test_a_saved_model_resumes_here_and_loads_without_the_engine(pair, tmp_path)
         for ours, expected in zip(resumed.trainable_weights, uninterrupted.trainable_weights, strict=True):
             assert_allclose(ours.numpy(), expected.numpy(), rtol=0, atol=1e-6)
         assert number(resumed.optimizer.iterations) == 8
-        loaded = hvd.load_model(tmp_path / "model.h5", custom_objects={"mse": keras.losses.MeanSquaredError()})
+        loaded = hvd.load_model(
+            tmp_path / "model.h5", custom_objects={"mse": keras.losses.MeanSquaredError()}
+        )
         assert synchronized(loaded) == [False, False, True]
         assert hasattr(loaded.optimizer, "register_local_var")
 
@@ -282,7 +299,9 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them(pair, tmp_path):
     @pair.run
     def _(rank, size):
         def add(epoch, logs):
-            logs.update({"text": f"rank {rank}", "vector": np.array([rank, 2.0])} | ({"extra": 3} if rank else {}))
+            logs.update(
+                {"text": f"rank {rank}", "vector": np.array([rank, 2.0])} | ({"extra": 3} if rank else {})
+            )
 
         model, seen = new_model(hvd.DistributedOptimizer(optimizers.SGD(0.1))), {}
         best = hvd.callbacks.BestModelCheckpoint("loss")
@@ -296,7 +315,9 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them(pair, tmp_path):
             best,
         ]
         history = fit(model, rank, callbacks=callbacks)
-        assert history["loss"] == pytest.approx(fit(new_model(optimizers.SGD(0.1), run_eagerly=True))["loss"], 1e-5)
+        assert history["loss"] == pytest.approx(
+            fit(new_model(optimizers.SGD(0.1), run_eagerly=True))["loss"], 1e-5
+        )
         assert (seen["extra"], seen["text"], seen["vector"].tolist()) == (3, f"rank {rank}", [0.5, 2])
         assert_same(hvd.load_model(best.filepath), model)
 
@@ -327,7 +348,9 @@ def test_learning_rate_callbacks(pair, kind):
         rates = [0.5, 0.6, 0.7, 0.8, *[0.8] * 4, *[0.4] * 4, 0.3, 0.325, 0.35, 0.375]
         assert history["lr"] == pytest.approx(rates[3::4])
         # With the correction, the whole of a step is in proportion to its own rate.
-        assert number(model.weight) == pytest.approx(-sum(rate * (2 - 0.5**i) for i, rate in enumerate(rates)), 1e-5)
+        assert number(model.weight) == pytest.approx(
+            -sum(rate * (2 - 0.5**i) for i, rate in enumerate(rates)), 1e-5
+        )
 
 
 def test_collectives_on_plain_values(pair):

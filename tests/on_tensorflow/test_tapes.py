@@ -1,5 +1,7 @@
 """Custom training loops, against one process on the joined batch."""
 
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,7 +22,9 @@ def compiled(mode, function):
 def new_variables():
     random = np.random.default_rng(1)
     shapes = {"table": (7, 3), "kernel": (3, 2), "bias": (2,)}
-    return [tf.Variable(random.standard_normal(shape, np.float32), name=name) for name, shape in shapes.items()]
+    return [
+        tf.Variable(random.standard_normal(shape, np.float32), name=name) for name, shape in shapes.items()
+    ]
 
 
 def loss_of(variables, words):
@@ -55,7 +59,9 @@ def test_a_tape_gives_the_joined_batchs_gradients(pair, mode):
         results = compiled(
             mode,
             lambda: [
-                gradients_of(variables, WORDS[0, rank], lambda tape, o=options: hvd.DistributedGradientTape(tape, **o))
+                gradients_of(
+                    variables, WORDS[0, rank], lambda tape, o=options: hvd.DistributedGradientTape(tape, **o)
+                )
                 for options, _ in cases
             ],
         )()
@@ -69,7 +75,9 @@ def test_a_tape_gives_the_joined_batchs_gradients(pair, mode):
 def test_sources_may_be_nested_unconnected_or_local(pair, mode):
     @pair.run
     def _(rank, size):
-        first, second, own, unused = (tf.Variable(1.0, name=name) for name in ("a", "b", f"own{'x' * rank}", "c"))
+        first, second, own, unused = (
+            tf.Variable(1.0, name=name) for name in ("a", "b", f"own{'x' * rank}", "c")
+        )
 
         def run():
             given = tf.constant(1.0)
@@ -134,9 +142,14 @@ def test_gradients_that_only_some_ranks_have(pair):
         ours = run()
         assert isinstance(ours[0], tf.IndexedSlices)
         assert_close(ours, [[0.0, 1], [3.0, 2], [2.0, 2]])
-        with pytest.raises(tf.errors.InvalidArgumentError, match="gradient of table:0 is missing or sparse on only some"):
+        with pytest.raises(
+            tf.errors.InvalidArgumentError, match="gradient of table:0 is missing or sparse on only some"
+        ):
             tf.function(run)()
-        for sources, words in (([[mixed], [weight]], "different variables"), ([[mixed, weight], [weight, mixed]], "orders")):
+        for sources, words in (
+            ([[mixed], [weight]], "different variables"),
+            ([[mixed, weight], [weight, mixed]], "orders"),
+        ):
             with pytest.raises(tf.errors.FailedPreconditionError, match=words):
                 run(sources[rank])
             with pytest.raises(tf.errors.InvalidArgumentError, match=words):
@@ -144,6 +157,38 @@ def test_gradients_that_only_some_ranks_have(pair):
         with pytest.raises(tf.errors.OpError, match="some ranks run eagerly"):
             (tf.function(run) if rank else run)()
         assert_close(run(), ours)
+
+
+def test_a_bucket_is_reduced_while_the_backward_pass_goes_on(pair):
+    @pair.run
+    def _(rank, size):
+        early, late = tf.Variable(tf.ones(1 << 20)), tf.Variable(tf.ones(1 << 20))
+
+        def wait_for_the_late_layer():
+            while counters()["operations"] < before + 2:  # the census, and its bucket
+                time.sleep(0.001)
+
+        @tf.custom_gradient
+        def between(x):
+            def backward(gradient):
+                with tf.control_dependencies([gradient]):
+                    waited = tf.py_function(wait_for_the_late_layer, [], [])
+                with tf.control_dependencies([waited]):
+                    return tf.identity(gradient)
+
+            return tf.identity(x), backward
+
+        @tf.function
+        def run(**options):
+            with tf.GradientTape() as tape:
+                loss = between(early * 2) * late * (rank + 1)
+            return hvd.DistributedGradientTape(tape, **options).gradient(loss, [early, late])
+
+        before = counters()["operations"]
+        assert [each[-1] for each in run()] == [3, 3]
+        before = -2
+        with pytest.raises(tf.errors.InvalidArgumentError, match="on their groups"):
+            run(groups=rank + 1)
 
 
 def test_tapes_with_prefixes_may_be_traced_in_any_order(pair):
@@ -156,7 +201,9 @@ def test_tapes_with_prefixes_may_be_traced_in_any_order(pair):
         def run():
             return {
                 key: gradients_of(
-                    models[key], batches[key][rank], lambda tape, key=key: hvd.DistributedGradientTape(tape, prefix=key)
+                    models[key],
+                    batches[key][rank],
+                    lambda tape, key=key: hvd.DistributedGradientTape(tape, prefix=key),
                 )
                 for key in ("ab", "ba")[rank]
             }
@@ -205,7 +252,9 @@ def test_a_custom_loop_with_accumulation_equals_one_process(pair, mode):
         ours[1].assign_add(tf.ones((3, 2)) * rank)
         hvd.broadcast_variables(ours, 0)
         plain = tf.keras.optimizers.SGD(0.1, 0.9)
-        optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2, average_aggregated_gradients=True)
+        optimizer = hvd.DistributedOptimizer(
+            plain, backward_passes_per_step=2, average_aggregated_gradients=True
+        )
 
         def step(words):
             optimizer.apply_gradients(zip(gradients_of(ours, words), ours, strict=True))
@@ -234,10 +283,14 @@ def test_a_v1_optimizer_in_a_session_equals_one_process(pair, passes):
 
             def training(optimizer, loss, variables, step=None):
                 pairs = optimizer.compute_gradients(loss, variables)
-                return optimizer.apply_gradients([(tf.clip_by_norm(tf.convert_to_tensor(g), 0.5), v) for g, v in pairs], step)
+                return optimizer.apply_gradients(
+                    [(tf.clip_by_norm(tf.convert_to_tensor(g), 0.5), v) for g, v in pairs], step
+                )
 
             train = training(optimizer, loss_of(ours, words), ours, step)
-            plain = training(v1.train.MomentumOptimizer(0.1, 0.9), loss_of(reference, words) * passes, reference)
+            plain = training(
+                v1.train.MomentumOptimizer(0.1, 0.9), loss_of(reference, words) * passes, reference
+            )
             session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
             for each in WORDS:
                 session.run(train, {words: each[rank]})
@@ -262,7 +315,9 @@ def test_horovods_helpers(pair, mode):
 
         def step():
             gradients = helper.compute_gradients([tf.constant(rank + 1.0)] * 2, variables)
-            helper.apply_gradients(lambda: [v.assign_add(g) for v, g in zip(variables, gradients, strict=True)], None)
+            helper.apply_gradients(
+                lambda: [v.assign_add(g) for v, g in zip(variables, gradients, strict=True)], None
+            )
 
         step = compiled(mode, step)
         for expected in ([0, 0], [3, rank + 1], [3, rank + 1]):
@@ -273,7 +328,9 @@ def test_horovods_helpers(pair, mode):
 
 
 def test_a_tensorflow_without_a_private_name_is_named(monkeypatch):
-    with pytest.raises(ImportError, match=r"TensorFlow 2\.\d+.* has no tensorflow\.python\.gone\.name.*install"):
+    with pytest.raises(
+        ImportError, match=r"TensorFlow 2\.\d+.* has no tensorflow\.python\.gone\.name.*install"
+    ):
         _private.find("tensorflow.python.gone", "name")
     monkeypatch.setattr(tf.__internal__, "FuncGraph", lambda name: tf.Graph())
     with pytest.raises(ImportError, match=r"has no FuncGraph\."):

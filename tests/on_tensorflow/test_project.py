@@ -1,0 +1,73 @@
+"""The examples, the samples in the docs, the benchmark, Keras's use of XLA, and importing."""
+
+import inspect
+import re
+import sys
+
+import keras
+import pytest
+import tensorflow as tf
+
+import engine.keras
+import engine.tensorflow
+import engine.tensorflow.keras as hvd
+from on_tensorflow.test_keras import assert_same, fit, new_model
+from support.programs import RUN, output_of, run
+from support.ranks import ROOT
+
+
+def test_the_examples_and_the_samples_in_the_docs():
+    """In one job, to import TensorFlow once."""
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
+    examples = [f"runpy.run_path('examples/{name}.py')" for name in ("keras_digits", "tensorflow_loop")]
+    output = output_of(
+        *RUN, "-c", "\n".join(["import runpy", *examples, *samples, "print('reached the end')"])
+    )
+    accuracies = re.findall(r"accuracy ([\d.]+)%, with equal", output)
+    assert len(samples) == len(accuracies) == output.count("reached the end") == 2
+    assert min(map(float, accuracies)) > 94
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_the_benchmark_runs_and_its_results_check_out():
+    output = output_of(sys.executable, "benchmarks/tf_step.py", "--samples", "1", "perceptron")
+    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 2
+
+
+def test_fit_works_where_keras_sees_a_gpu_and_xla_is_refused_if_asked_for(pair, tmp_path):
+    @pair.run
+    def _(rank, size):
+        real, gpu = tf.config.list_physical_devices, tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tf.config, "list_physical_devices", lambda *kind: [*real(*kind), gpu])
+            ours = new_model(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+            assert super(keras.Model, ours)._resolve_auto_jit_compile()  # as Keras alone would decide
+            fit(ours, rank)
+        reference = new_model(keras.optimizers.SGD(0.1), jit_compile=True)
+        reference.save(tmp_path / f"{rank}.keras")
+        loaded = hvd.load_model(tmp_path / f"{rank}.keras")
+        fit(reference)
+        fit(loaded, rank)
+        assert_same(ours, reference)
+        assert_same(loaded, reference)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"XLA cannot compile.*jit_compile=False"):
+            fit(new_model(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True), rank)
+
+
+def test_the_optimizers_arguments_are_in_horovods_three_orders():
+    def ninth(module):
+        return list(inspect.signature(module.DistributedOptimizer).parameters)[8]
+
+    assert list(map(ninth, (engine.tensorflow, hvd, engine.keras))) == [
+        "op",
+        "backward_passes_per_step",
+        "num_groups",
+    ]
+    assert engine.tensorflow.SyncBatchNormalization is hvd.SyncBatchNormalization
+    assert hvd.callbacks.MetricAverageCallback is engine.keras.callbacks.MetricAverageCallback
+
+
+def test_keras_without_tensorflow_says_what_to_do():
+    program = "import sys; sys.modules['tensorflow'] = None; import engine.keras"
+    assert "set KERAS_BACKEND=torch" in run(sys.executable, "-c", program).stderr
