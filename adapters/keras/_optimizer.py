@@ -4,6 +4,7 @@ Each is an instance of a subclass that is made for it, and that has its base's n
 names the base, and loads where the engine is not installed.
 """
 
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,7 +32,8 @@ class Distribution:
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
-    return vars(optimizer).get("_distribution")
+    found: Distribution | None = vars(optimizer).get("_distribution")
+    return found
 
 
 def is_optimizer(candidate: object) -> bool:
@@ -99,8 +101,7 @@ def _subclass(optimizer: Any, options: Options) -> type:
         module = "keras.optimizers.legacy" if _private.is_legacy(optimizer) else "keras.optimizers"
     members = {"__init__": __init__, "__module__": module, "register_local_var": register_local_var}
     members |= {key: backend.entry_point(method) for key, method in methods.items()}
-    made: type = type(base)(name, (base,), members)
-    return made
+    return types.new_class(name, (base,), exec_body=lambda namespace: namespace.update(members))
 
 
 def _step(optimizer: Any, gradients: Iterable[Any], variables: list[Any], apply: Callable[..., Any]) -> Any:

@@ -1,6 +1,5 @@
 """Horovod's Keras callbacks."""
 
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -149,17 +148,18 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(initial_lr, numbers.Real):
+        if not hasattr(initial_lr, "__float__"):
             raise ValueError(f"initial_lr must be a number, not {initial_lr!r}")
-        self.initial_lr = float(initial_lr)
-        self.multiplier = (
+        self.initial_lr: float = float(initial_lr)
+        self.multiplier: Callable[[float], float] = (
             multiplier if callable(multiplier) else lambda epoch: multiplier ** (epoch - start_epoch)
         )
-        self.start_epoch, self.end_epoch = start_epoch, end_epoch
-        self.staircase = staircase
-        self.momentum_correction = momentum_correction
-        self.steps_per_epoch = steps_per_epoch
-        self.current_epoch = 0
+        self.start_epoch: int = start_epoch
+        self.end_epoch: int | None = end_epoch
+        self.staircase: bool = staircase
+        self.momentum_correction: bool = momentum_correction
+        self.steps_per_epoch: int | None = steps_per_epoch
+        self.current_epoch: int = 0
         self._scale_momentum: Callable[[float], None] | None = None
 
     @property

@@ -89,7 +89,10 @@ def join() -> Any:
 
 def place(question: int, process_set_id: int = 0, name: str | None = None) -> Any:
     attributes = {"question": question, "process_set_id": operator.index(process_set_id)}
-    return _run(_definitions.PLACE, 1, [], attributes, name)[0]
+    answer = _run(_definitions.PLACE, 1, [], attributes, name)[0]
+    if not tf.executing_eagerly():
+        _private.leave_unordered(answer.op)
+    return answer
 
 
 def lend(variable: Any) -> Any:

@@ -36,6 +36,7 @@ is_compiled_by_xla = find("tensorflow.python.ops.control_flow_util", "GraphOrPar
 READ_ONLY_INPUTS = find(
     "tensorflow.python.framework.auto_control_deps_utils", "READ_ONLY_RESOURCE_INPUTS_ATTR"
 )
+find("tensorflow.python.framework.auto_control_deps", "AutomaticControlDependencies.run_independently")
 
 
 def execute(op_type: str, output_count: int, inputs: list[Any], attributes: tuple[Any, ...]) -> list[Any]:
@@ -46,6 +47,12 @@ def execute(op_type: str, output_count: int, inputs: list[Any], attributes: tupl
 def keeps_order(graph: Any) -> bool:
     """Whether the operations on one resource will run in the order in which they are being made."""
     return bool(graph._add_control_dependencies)
+
+
+def leave_unordered(operation: Any) -> None:
+    """Let a stateful operation run before those that were made earlier."""
+    if (manager := operation.graph.experimental_acd_manager) is not None:
+        manager.run_independently(operation)
 
 
 def is_branch(graph: Any) -> bool:
@@ -73,6 +80,7 @@ def _check_graphs() -> None:
     for name in (
         "_add_control_dependencies",
         "capture_call_time_value",
+        "experimental_acd_manager",
         "function_captures",
         "is_control_flow_graph",
         "outer_graph",

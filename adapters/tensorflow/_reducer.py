@@ -19,6 +19,7 @@ from engine.tensorflow._collectives import reduce_all, size_op
 from engine.tensorflow._library import tf
 from engine.tensorflow._operations import collective
 from engine.tensorflow._ordering import home_graph
+from engine.tensorflow._private import leave_unordered
 from engine.tensorflow._state import unwrapped
 from engine.training._ledger import split_evenly
 from engine.training._reducer import ABSENT, DENSE, DISAGREEMENTS, SPARSE, Entry, Reducer
@@ -46,8 +47,8 @@ def _owner(variable: Any) -> Any:
     return getattr(unwrapped(variable), "handle", variable)
 
 
-def _weak(value: Any) -> Callable[[], Any]:
-    return (lambda: _weak) if value is None else weakref.ref(value)
+def _current_graph() -> Any:
+    return home_graph() or tf  # anything that lasts will do for eager mode
 
 
 def dense(gradient: Any) -> Any:
@@ -65,7 +66,7 @@ class TensorFlowReducer(Reducer):
         self._heeds_marks_after = next(_clock)
 
     def mark(self, results: Sequence[Any], variables: Sequence[Any]) -> None:
-        local, graph, time = self.local_identities(), _weak(home_graph()), next(_clock)
+        local, graph, time = self.local_identities(), weakref.ref(_current_graph()), next(_clock)
         for result, variable in zip(results, variables, strict=True):
             if isinstance(unwrapped(variable), tf.Variable):
                 key = self.identity(variable)
@@ -80,7 +81,7 @@ class TensorFlowReducer(Reducer):
 
     def spend_marks(self, variables: Sequence[Any]) -> None:
         """A mark from another graph stays, since that graph will run again without being traced."""
-        graph = _weak(home_graph())()
+        graph = _current_graph()
         for variable in variables:
             if (mark := _marks.get(self.identity(variable))) and mark.graph() is graph:
                 mark.is_spent = True
@@ -189,4 +190,6 @@ class TensorFlowReducer(Reducer):
         differs = tf.reduce_any(tf.reshape(tf.not_equal(self._maximum(sent, name), sent), (2, -1)), axis=0)
         differs = tf.concat([differs[1:2] & ~differs[:1], differs[2:]], 0)
         message = tf.gather([f"{name}: {each}" for each in messages], tf.argmax(differs))
-        return tf.raw_ops.Assert(condition=~tf.reduce_any(differs), data=[message])
+        check = tf.raw_ops.Assert(condition=~tf.reduce_any(differs), data=[message])
+        leave_unordered(check)
+        return check

@@ -23,7 +23,7 @@ class _DistributedGradientTape(tf.GradientTape):
     def __init__(self, tape: Any, options: Options) -> None:
         if not isinstance(tape, tf.GradientTape):
             raise TypeError(f"expected a tf.GradientTape, not {type(tape).__name__}")
-        self.__dict__ = tape.__dict__
+        object.__setattr__(self, "__dict__", vars(tape))
         self._wrapped = tape
         # A tape lasts one step, so its place in the order of creation would make new names for ever.
         label = "#tape" if options.prefix is None else f"{escape(options.prefix)}#tape"

@@ -295,6 +295,21 @@ def test_the_copy_keeps_what_the_optimizer_had(pair):
             hvd.DistributedOptimizer(make(), backward_passes_per_step=0)
 
 
+def test_a_model_that_is_built_by_its_first_batch_is_broadcast_after_it(pair):
+    @pair.run
+    def _(rank, size):
+        keras.utils.set_random_seed(rank)
+        model = keras.Sequential([layers.Dense(2)])
+        model.compile(hvd.DistributedOptimizer(optimizers.Adam(0.1)), "mse", run_eagerly=True)
+        fit(model, rank, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+        assert_ranks_agree(model)
+        if not ON_TENSORFLOW:  # which has no stateless_apply
+            optimizer, weight = hvd.DistributedOptimizer(optimizers.SGD(1.0)), keras.Variable(0.0)
+            optimizer.build([weight])
+            gradients = [convert(np.float32(rank + 1))]
+            assert number(optimizer.stateless_apply(optimizer.variables, gradients, [weight])[0][0]) == -1.5
+
+
 def test_metrics_are_averaged_over_the_ranks_that_have_them(pair, tmp_path):
     @pair.run
     def _(rank, size):

@@ -269,6 +269,37 @@ def test_a_custom_loop_with_accumulation_equals_one_process(pair, mode):
         assert optimizer.iterations.numpy() == 2
 
 
+def test_a_custom_loop_with_mixed_precision_equals_one_process(pair):
+    @pair.run
+    def _(rank, size):
+        def train(wrap, batches):
+            variables = new_variables()[1:]
+            scaler = tf.keras.mixed_precision.LossScaleOptimizer(
+                tf.keras.optimizers.SGD(0.1), initial_scale=8.0
+            )
+            is_keras_3 = hasattr(scaler, "scale_loss")
+
+            @tf.function(autograph=False)
+            def step(x):
+                with tf.GradientTape() as tape:
+                    kernel, bias = (tf.cast(each, tf.float16) for each in variables)
+                    loss = tf.reduce_mean(tf.square(tf.cast(x @ kernel + bias, tf.float32)))
+                    loss = scaler.scale_loss(loss) if is_keras_3 else scaler.get_scaled_loss(loss)
+                gradients = wrap(tape).gradient(loss, variables)
+                gradients = gradients if is_keras_3 else scaler.get_unscaled_gradients(gradients)
+                scaler.apply_gradients(zip(gradients, variables, strict=True))
+
+            for batch in batches:
+                step(batch)
+            return variables
+
+        batches = (WORDS / 7).astype(np.float16)
+        batches[1, 1] = 6e4  # which overflows
+        ours = train(hvd.DistributedGradientTape, batches[:, rank, None])
+        assert_close(ours, train(lambda tape: tape, batches), atol=2e-3)
+        assert 0.1 < np.abs(ours[1] - new_variables()[2]).max() < 10
+
+
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_v1_optimizer_in_a_session_equals_one_process(pair, passes):
     @pair.run
@@ -335,3 +366,39 @@ def test_a_tensorflow_without_a_private_name_is_named(monkeypatch):
     monkeypatch.setattr(tf.__internal__, "FuncGraph", lambda name: tf.Graph())
     with pytest.raises(ImportError, match=r"has no FuncGraph\."):
         _private._check_graphs()
+
+
+def test_optimizers_may_step_in_any_order_within_a_function(pair):
+    @pair.run
+    def _(rank, size):
+        models, references = ([new_variables(), new_variables()] for _ in range(2))
+        optimizers = [hvd.DistributedOptimizer(tf.keras.optimizers.SGD(0.1)) for _ in models]
+
+        @tf.function
+        def step():
+            for i in (rank, 1 - rank):
+                optimizers[i].apply_gradients(
+                    zip(gradients_of(models[i], WORDS[i, rank]), models[i], strict=True)
+                )
+
+        step()
+        for ours, reference, words in zip(models, references, WORDS, strict=False):
+            gradients = map(tf.convert_to_tensor, gradients_of(reference, words))
+            assert_close(
+                ours, [each - 0.1 * gradient for each, gradient in zip(reference, gradients, strict=True)]
+            )
+
+
+def test_a_rank_that_runs_out_of_data_joins(pair):
+    @pair.run
+    def _(rank, size):
+        weight = tf.Variable(0.0)
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = weight * 2
+            return hvd.DistributedGradientTape(tape).gradient(loss, weight)
+
+        assert [step() for _ in range(1 + 2 * rank)] == [2, 1, 1][: 1 + 2 * rank]
+        hvd.join()

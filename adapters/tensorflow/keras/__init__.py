@@ -5,8 +5,8 @@ It is `engine.keras`, but for the order of some arguments.
 
 from engine.keras import *  # noqa: F403
 from engine.keras._library import BACKEND as _BACKEND
-from engine.tensorflow._state import allgather_object as allgather_object
-from engine.tensorflow._state import broadcast_object as broadcast_object
+from engine.tensorflow._state import allgather_object as allgather_object  # type: ignore[assignment]
+from engine.tensorflow._state import broadcast_object as broadcast_object  # type: ignore[assignment]
 from engine.tensorflow.keras._optimizer import DistributedOptimizer as DistributedOptimizer  # type: ignore[assignment]
 
 if _BACKEND != "tensorflow":
