@@ -1,6 +1,6 @@
 """Time a tf.function training step with engine.tensorflow, with TensorFlow's own strategy, and alone.
 
-python benchmarks/tf_step.py [--ranks 2] [--samples 15] [CASE ...]
+python benchmarks/tf_step.py [--ranks 2] [--samples 15] [--shallow] [CASE ...]
 
 MultiWorkerMirroredStrategy listens on every interface, so this runs in a network namespace that has only
 loopback, which needs root.
@@ -20,20 +20,16 @@ FIRST_PORT = 20000
 
 
 def perceptron(layers: Any, x: Any) -> Any:
-    for _ in range(6):
-        x = layers.LayerNormalization()(layers.Dense(256)(layers.Dense(1024, "relu")(x)))
-    return x
+    return layers.LayerNormalization()(layers.Dense(256)(layers.Dense(1024, "relu")(x)))
 
 
 def transformer(layers: Any, x: Any) -> Any:
-    for _ in range(6):
-        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
-        x = layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "relu")(x)))
-    return x
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
+    return layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "relu")(x)))
 
 
 def training_step(
-    strategy: Any, build: Callable[[Any, Any], Any], shape: tuple[int, ...], calls: int
+    strategy: Any, block: Callable[[Any, Any], Any], depth: int, shape: tuple[int, ...], calls: int
 ) -> Case:
     import tensorflow as tf
 
@@ -45,8 +41,10 @@ def training_step(
 
     def stepper(name: str) -> Callable[[], None]:
         with (strategy if name == STRATEGY else tf.distribute.get_strategy()).scope():
-            inputs = tf.keras.Input(shape[1:])
-            model = models[name] = tf.keras.Model(inputs, build(tf.keras.layers, inputs))
+            inputs = outputs = tf.keras.Input(shape[1:])
+            for _ in range(depth):
+                outputs = block(tf.keras.layers, outputs)
+            model = models[name] = tf.keras.Model(inputs, outputs)
             optimizer = tf.keras.optimizers.SGD(0.01)
             optimizer.build(model.trainable_variables)
         if name == OURS:
@@ -80,7 +78,7 @@ def main() -> None:
         os.environ["BENCHMARK_IS_ISOLATED"] = "1"
         isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         os.execvp("unshare", [*isolated, sys.executable, *sys.argv])
-    options = start(__doc__)
+    options = start(__doc__, "--shallow")
     workers = [f"127.0.0.1:{FIRST_PORT + rank}" for rank in range(options.ranks)]
     task = {"type": "worker", "index": int(os.environ["HOROVOD_RANK"])}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
@@ -96,9 +94,10 @@ def main() -> None:
     tf.config.threading.set_inter_op_parallelism_threads(1)
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     hvd.init()
+    depth = 1 if options.shallow else 6
     cases = {
-        "perceptron": lambda: training_step(strategy, perceptron, (64, 256), 10),
-        "transformer": lambda: training_step(strategy, transformer, (4, 16, 256), 5),
+        "perceptron": lambda: training_step(strategy, perceptron, depth, (64, 256), 10),
+        "transformer": lambda: training_step(strategy, transformer, depth, (4, 16, 256), 5),
     }
     report(cases, (STRATEGY, ALONE), options)
 
