@@ -1,5 +1,6 @@
 """Request names for parameters: the same on every rank, and unique among the live trainers."""
 
+import functools
 import gc
 import re
 import weakref
@@ -95,6 +96,9 @@ class Namespace:
     def release(self) -> None:
         self._owners.clear()
 
+    def release_key(self, key: str) -> None:
+        self._owners.pop(key, None)
+
     def name(self, key: str, role: str = "") -> str:
         return request_name(self._label, key, role)
 
@@ -104,3 +108,11 @@ class Namespace:
             and other._owners.get(key, owner) != owner
             for other in _live
         )
+
+
+@functools.lru_cache(64)
+def renumbered_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """`renumbered` for Keras's and TensorFlow's variables, whose counters leave out the first number."""
+    numbered = [re.sub(r"(?<![0-9])(/|$)", r"_0\1", path.partition(":")[0]) for path in paths]
+    stable = renumbered(numbered)
+    return tuple(stable[path] for path in numbered)
