@@ -22,7 +22,7 @@ quick: everything
 everything:
 	ci/setup-system
 	ci/setup test
-	ci/setup-variant mpich mxnet-1 mxnet-2 tensorflow tensorflow-oldest
+	ci/setup-variant gpu-headers mpich mxnet-1 mxnet-2 tensorflow tensorflow-oldest
 
 lint:
 	ci/setup test

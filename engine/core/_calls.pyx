@@ -7,12 +7,12 @@ from libc.stdint cimport int64_t
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, JOIN, REDUCESCATTER, Kind,
 )
-from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, FLOAT16, FLOAT64, SUM, ReduceOp
+from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, SUM, ReduceOp
 from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport View, set_strided
 from engine.core._executor cimport scattered_rows
 from engine.core._handles cimport Handle, Port
-from engine.core._kernels cimport itemsize_of, make_reduction
+from engine.core._kernels cimport can_reduce, itemsize_of
 from engine.core._layouts cimport Arrays, Layout, check_writable
 from engine.core._memory cimport prefer_huge_pages
 from engine.core._ordering cimport mark_inputs, put_on_gpu
@@ -249,10 +249,7 @@ cdef inline int set_view(View* view, const Layout* layout) except -1:
 
 
 cdef int check_reduction(Head head, const Layout* layout) except -1:
-    if head.op == <int>ADASUM and FLOAT16 <= layout.dtype <= FLOAT64:
-        return 0
-    # The rank count is any above 1, so that a program is refused at every size or at none.
-    if make_reduction(0, layout.dtype, <ReduceOp>head.op, head.prescale, head.postscale, 2).kernel != NULL:
+    if can_reduce(layout.dtype, <ReduceOp>head.op, head.prescale, head.postscale):
         return 0
     if layout.dtype == BOOL and head.op != <int>ADASUM:
         raise ValueError(

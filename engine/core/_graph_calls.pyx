@@ -17,7 +17,7 @@ from engine.backends._views cimport MAX_DIMENSIONS, Axis, set_contiguous
 from engine.core._directory cimport Listing, borrow, give_back, next_id
 from engine.core._executor cimport scattered_rows
 from engine.core._handles cimport Handle, Port
-from engine.core._kernels cimport itemsize_of, make_reduction
+from engine.core._kernels cimport can_reduce, itemsize_of
 from engine.core._memory cimport prefer_huge_pages
 from engine.core._request cimport Tensor
 from engine.core._signature cimport encode_head, encode_tensor, form_of, set_turn_key
@@ -160,16 +160,14 @@ cdef bint is_sound(Call* call, Listing listing) noexcept nogil:
         has_root = has_root or rank == head.root
     if call.name.size() > MAX_NAME_BYTES or head.kind == <int>BROADCAST and not has_root:
         return False
-    if head.op == <int>ADASUM or head.op > <int>PRODUCT:
+    if head.op > <int>PRODUCT or head.op == <int>ADASUM and head.kind != <int>ALLREDUCE:
         return False
     if not isfinite(head.prescale) or not isfinite(head.postscale):
         return False
     for tensor in call.described:
         if not least_ndim <= tensor.ndim <= MAX_DIMENSIONS:
             return False
-        if reduces and not make_reduction(
-            0, tensor.dtype, <ReduceOp>head.op, head.prescale, head.postscale, 2
-        ).kernel:
+        if reduces and not can_reduce(tensor.dtype, <ReduceOp>head.op, head.prescale, head.postscale):
             return False
     return head.kind != <int>ALLTOALL or split_rows(call, listing.ranks.size())
 
@@ -202,7 +200,7 @@ cdef void encode(Call* call) noexcept nogil:
         tensor = call.described[index]
         for i in range(tensor.ndim):
             axes[i].length = call.dimensions[tensor.first + i]
-        encode_tensor(&call.request.signature, tensor.dtype, axes, tensor.ndim)
+        encode_tensor(&call.request.signature, tensor.dtype, 0, axes, tensor.ndim)
         if call.head.kind == <int>ALLGATHER:
             call.request.tensors[index].rows.push_back(axes[0].length)
 

@@ -19,3 +19,4 @@ cdef inline int64_t itemsize_of(DType dtype) noexcept nogil:
 cdef Reduction make_reduction(
     int level, DType dtype, ReduceOp op, double prescale, double postscale, int ranks
 ) noexcept nogil
+cdef bint can_reduce(DType dtype, ReduceOp op, double prescale, double postscale) noexcept nogil

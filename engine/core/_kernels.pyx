@@ -2,7 +2,7 @@
 
 from libcpp.vector cimport vector
 
-from engine.backends._reduction cimport AVERAGE, Operands, apply_reduction
+from engine.backends._reduction cimport ADASUM, AVERAGE, FLOAT16, Operands, apply_reduction
 
 
 cdef extern from "engine/core/kernels/levels.hpp" namespace "engine" nogil:
@@ -29,6 +29,13 @@ cdef Reduction make_reduction(
     cdef Reduction reduction = Reduction(dtype, op, prescale, postscale, divisor, NULL, NULL, NULL, NULL)
     select_kernels(<Level>level, &reduction)
     return reduction
+
+
+cdef bint can_reduce(DType dtype, ReduceOp op, double prescale, double postscale) noexcept nogil:
+    if op == ADASUM:
+        return FLOAT16 <= dtype <= FLOAT64
+    # The rank count is any above 1, so that a program is refused at every size or at none.
+    return make_reduction(0, dtype, op, prescale, postscale, 2).kernel != NULL
 
 
 def run_kernel(
