@@ -18,9 +18,13 @@ is_exporting = _private.is_saving
 broadcast_global_variables = _state.broadcast_global_variables
 
 
-def evaluated(result: Any) -> Any:
+def is_in_session_mode() -> bool:
     """Keras 2 can also run in a tf.compat.v1 graph, with a session of its own."""
-    if tf.compat.v1.executing_eagerly_outside_functions() or tf.inside_function():
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def evaluated(result: Any) -> Any:
+    if not is_in_session_mode() or tf.inside_function():
         return result
     return tf.compat.v1.keras.backend.get_session().run(result)
 

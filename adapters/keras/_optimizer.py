@@ -29,6 +29,8 @@ class Distribution:
             yield
         finally:
             self.is_active = False
+        if not IS_KERAS_3:
+            _private.initialize_with_keras(self.stepper.variables)
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from engine.keras._library import BACKEND, IS_KERAS_3, keras
+from engine.keras._library import BACKEND, IS_KERAS_3, backend, keras
 
 TESTED = "2.15 to 3.16"
 
@@ -79,6 +79,14 @@ def velocities(optimizer: Any, variables: list[Any]) -> list[Any]:
         return []
     found = optimizer.momentums if hasattr(optimizer, "momentums") else find(optimizer, "_momentums")
     return [each for each in found if each is not None]
+
+
+def initialize_with_keras(variables: list[Any]) -> None:
+    """In a tf.compat.v1 graph, Keras 2's session initializes only the variables that it is told of."""
+    if not backend.is_in_session_mode():
+        return
+    for variable in variables:
+        find(find(find(keras, "__internal__"), "backend"), "track_variable")(variable)
 
 
 def with_moments(moments: Callable[[Any, Any, list[int], Any], tuple[Any, Any] | None]) -> dict[str, Any]:

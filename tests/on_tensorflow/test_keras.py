@@ -368,6 +368,30 @@ def test_learning_rate_callbacks(pair, kind):
         )
 
 
+if not IS_KERAS_3:
+
+    def test_fit_in_a_session_equals_one_process(pair):
+        @pair.run
+        def _(rank, size):
+            import tensorflow as tf
+
+            def make(optimizer, seed):
+                initializer = keras.initializers.RandomNormal(seed=seed)
+                model = keras.Sequential([layers.Dense(2, kernel_initializer=initializer, input_shape=(5,))])
+                model.compile(optimizer, "mse")
+                return model
+
+            with tf.Graph().as_default():
+                options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+                ours = make(hvd.DistributedOptimizer(optimizers.legacy.SGD(0.1, 0.9), **options), 1 + rank)
+                reference = make(optimizers.legacy.SGD(0.1, 0.9), 9)
+                reference.set_weights(hvd.broadcast_object(ours.get_weights()))
+                fit(ours, rank, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+                fit(reference, passes=2)
+                assert_same(ours, reference)
+                assert hvd.allreduce(rank + 1.0) == 1.5
+
+
 def test_collectives_on_plain_values(pair):
     @pair.run
     def _(rank, size):
