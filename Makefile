@@ -5,16 +5,23 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE  # the tests start a thousand interpreters
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: test quick everything lint demo bench clean
+SUITES := $(addprefix suite-,main tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch)
+
+.PHONY: $(SUITES) test quick everything lint demo bench clean
 
 test: everything lint
+	ci/package-check $(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)
+
+suite-main:
 	pytest
-	.venv/mxnet-1/bin/python -m pytest tests/on_mxnet
-	.venv/mxnet-2/bin/python -m pytest tests/on_mxnet
+suite-mxnet-1 suite-mxnet-2: suite-%:
+	.venv/$*/bin/python -m pytest tests/on_mxnet
+suite-tensorflow:
 	.venv/tensorflow/bin/python -m pytest tests/on_tensorflow
+suite-keras-on-torch:
 	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest tests/on_tensorflow/test_keras.py
+suite-tensorflow-oldest:
 	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow --ignore tests/on_tensorflow/test_project.py
-	ci/package-check
 
 quick: everything
 	pytest -m "not slow"

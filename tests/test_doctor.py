@@ -18,6 +18,7 @@ def test_the_report_and_an_unmet_requirement():
     assert works == dict.fromkeys(["shm", "gloo", "tls", "mpi", "torch"], True) | {
         "nccl": False,
         "mxnet": False,
+        "tensorflow": False,
     }
     assert (result.returncode, report["unmet"], report["simd"]) == (1, ["nccl"], LEVELS[-1])
     assert "nccl is required, but OSError: there is no GPU" in result.stderr

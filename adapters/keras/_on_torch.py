@@ -7,7 +7,7 @@ import keras
 import torch
 
 from engine.core._process_set import ProcessSet
-from engine.core._runtime import Max, Sum
+from engine.core._runtime import Adasum, Max, Sum
 from engine.torch._autograd import collectives
 from engine.torch.compression import Compression
 from engine.training._collectives import numpy_collectives
@@ -122,4 +122,13 @@ class Stepper:
                 return None
             if options.average_passes:
                 gradients = [None if each is None else each / options.passes for each in gradients]
-        return apply(self.reducer.reduce(gradients, variables))
+        if options.op != Adasum:
+            return apply(self.reducer.reduce(gradients, variables))
+        # Each rank steps by its own gradients, and the ranks combine the steps.
+        shared = self.reducer.shared(variables)
+        starts = [each.value.clone() for each in shared]
+        result = apply(list(gradients))
+        own = [each.value - start for each, start in zip(shared, starts, strict=True)]
+        for each, start, change in zip(shared, starts, self.reducer.reduce(own, shared), strict=True):
+            each.assign(start + change)
+        return result

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from engine.core._runtime import Adasum
 from engine.keras import _private
 from engine.keras._library import IS_KERAS_3, backend, keras
 from engine.training._reducer import Options
@@ -126,6 +127,8 @@ def _keras_3_methods(base: Any) -> dict[str, Callable[..., Any]]:
         _step(self, grads, variables, lambda reduced: base.apply(self, reduced, variables))
 
     def stateless_apply(self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        if self._distribution.options.op == Adasum:
+            raise ValueError("stateless_apply cannot combine steps by Adasum; use apply")
         if self._distribution.options.passes > 1:
             raise ValueError("stateless_apply cannot keep the sums of backward_passes_per_step; use apply")
         return _step(

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from engine.core._runtime import Adasum
 from engine.tensorflow._accumulator import Accumulator, when
+from engine.tensorflow._adasum import combine_steps
 from engine.tensorflow._errors import entry_point
 from engine.tensorflow._ordering import home_graph
 from engine.tensorflow._reducer import TensorFlowReducer
@@ -30,6 +32,8 @@ class Stepper:
         """For optimizers that compute gradients, after which a program expects them to be reduced."""
         self.begin()
         pairs = list(compute())
+        if self.reducer.options.op == Adasum:
+            return pairs
         gradients, variables = [each for each, _ in pairs], [each for _, each in pairs]
         if self.reducer.options.passes == 1:
             results = self.reducer.reduce(gradients, variables)
@@ -49,18 +53,23 @@ class Stepper:
         otherwise: Callable[[], Any] = lambda: None,
     ) -> Any:
         """Call `apply` with the reduced gradients, or `otherwise` if more passes are to come first."""
-        reduce = self.reducer.reduce
+
+        def step(totals: Sequence[Any]) -> Any:
+            if self.reducer.options.op == Adasum:
+                return combine_steps(self.reducer, variables, lambda: apply(list(totals)))
+            return apply(self.reducer.reduce(totals, variables))
+
         if self.reducer.options.passes == 1:
-            result = apply(reduce(gradients, variables))
+            result = step(gradients)
         elif self._computed is None:
             accumulator = self._accumulator(variables)
             due = accumulator.add(gradients)
-            result = when(due, lambda: apply(reduce(accumulator.take(), variables)), otherwise)
+            result = when(due, lambda: step(accumulator.take()), otherwise)
         else:
             graph, accumulator = self._computed
             if graph is home_graph():  # another graph will run again without being traced
                 self._computed = None
-            result = when(accumulator.was_due(), lambda: apply(reduce(gradients, variables)), otherwise)
+            result = when(accumulator.was_due(), lambda: step(gradients), otherwise)
         self.reducer.spend_marks(variables)
         return result
 

@@ -5,6 +5,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdlib cimport free
 
 from engine.backends._interface cimport ALLTOALL, BARRIER, JOIN
+from engine.backends._sync cimport add, store
 from engine.core._memory cimport Memory
 from engine.core._ordering cimport free_on_gpu, order_results, retain, take_received
 from engine.core._request cimport Claim, Refusal, Tensor
@@ -73,11 +74,10 @@ cdef class Handle:
                 holder = None
             names_of(self)[self.name] = self
         elif self.request.kind == JOIN:
-            self.port.next_turn = 0  # ranks that join early miss turns
+            store[uint64_t](&self.port.next_turn, 0)  # ranks that join early miss turns
         else:
-            set_turn_key(&self.request.key, self.port.next_turn)
-            self.port.next_turn += 1
-        self.port.lane.submitted += 1
+            set_turn_key(&self.request.key, add[uint64_t](&self.port.next_turn, 1) - 1)
+        add(&self.port.lane.submitted, <long long>1)  # a graph's kernels count too, without the GIL
         return holder
 
     cdef int release_name(self) except -1:

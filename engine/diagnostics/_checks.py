@@ -1,6 +1,6 @@
 """What `engine doctor` finds out. Each check runs in processes of its own, so a crash is only a finding."""
 
-import importlib.metadata
+import importlib.util
 import os
 import re
 import shutil
@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +46,7 @@ def _attempt(command: Sequence[str], remedy: str, detail: str, **variables: str)
             process.terminate()
             return Finding(False, f"there was no result within {_SECONDS} s", remedy)
     if process.returncode == 0:
-        return Finding(True, ", on ".join([detail, *re.findall(r"library: (.*)", output)[:1]]))
+        return Finding(True, ", on ".join(filter(None, [detail, *re.findall(r"library: (.*)", output)[:1]])))
     errors = (
         re.findall(r"\w+(?:Error|Warning): .*", output)
         or output.strip().splitlines()
@@ -108,7 +107,7 @@ def _nccl() -> Finding:
     counted = _attempt([*_PROOF, "gpus"], "it needs a GPU and its driver", "")
     if not counted.works:
         return counted
-    ranks = "1" if counted.detail.endswith(" 1") else "2"
+    ranks = "1" if counted.detail == "1" else "2"
     detail = f"an allreduce {'on the one GPU' if ranks == '1' else 'between 2 GPUs'} was right"
     remedy = f"{CUDA.remedy}, or {ROCM.remedy}; NCCL_DEBUG=WARN makes it say more"
     return _attempt([*_RUN[:-1], ranks, *_PROOF, "nccl", ranks], remedy, detail)
@@ -121,12 +120,13 @@ BACKENDS: dict[str, Callable[[], Finding]] = {
     "mpi": _mpi_library,
     "nccl": _nccl,
 }
-FRAMEWORKS = ("torch", "mxnet")
+FRAMEWORKS = ("torch", "mxnet", "tensorflow")
 
 
 def framework(name: str) -> Finding:
     remedy = f"install the engine with its {name} extra"
-    with suppress(importlib.metadata.PackageNotFoundError):
-        version = importlib.metadata.version(name)
-        return _attempt([sys.executable, "-c", f"import engine.{name}"], remedy, version)
-    return Finding(False, "it is not installed", remedy)
+    if importlib.util.find_spec(name) is None:
+        return Finding(False, "it is not installed", remedy)
+    # Its distribution may have another name, such as tensorflow-cpu or mxnet-cu112.
+    program = f"import engine.{name}, {name}; print('library:', {name}.__version__)"
+    return _attempt([sys.executable, "-c", program], remedy, "")

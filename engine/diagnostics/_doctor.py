@@ -49,9 +49,9 @@ def _run(options: argparse.Namespace) -> int:
         print(json.dumps({**facts, **report, "unmet": unmet}, indent=2))
     else:
         for name, value in facts.items():
-            print(f"{name:<8}{value}")
+            print(f"{name:<12}{value}")
         for name, finding in findings.items():
-            print(f"{name:<8}{'yes' if finding.works else 'no':<5}{finding.detail}")
+            print(f"{name:<12}{'yes' if finding.works else 'no':<5}{finding.detail}")
     sys.stdout.flush()
     for name in unmet:
         print(f"engine doctor: {name} is required, but {findings[name].detail}", file=sys.stderr)

@@ -18,7 +18,7 @@ import numpy
 
 from engine._errors import MismatchError, warn
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
-from engine.core._runtime import Average, Sum
+from engine.core._runtime import Adasum, Average, Sum
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._naming import Namespace, renumbered_paths
 
@@ -48,8 +48,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_is_process_set(self.process_set)
-        if self.op not in (Average, Sum):
-            raise ValueError(f"op must be Average or Sum, not {self.op!r}")
+        if self.op not in (Average, Sum, Adasum):
+            raise ValueError(f"op must be Average, Sum or Adasum, not {self.op!r}")
         if not isinstance(self.predivide, numbers.Real) or not 0 < self.predivide < math.inf:
             raise ValueError(f"gradient_predivide_factor must be above 0 and finite, not {self.predivide!r}")
         if self.predivide != 1 and self.op != Average:
@@ -122,6 +122,11 @@ class Reducer(ABC):
 
     def local_identities(self) -> set[int]:
         return {*self._local, *map(self.identity, weights_of(self._local_layers))}
+
+    def shared(self, variables: Sequence[Any]) -> list[Any]:
+        """Those that are not local."""
+        local = self.local_identities()
+        return [each for each in variables if self.identity(each) not in local]
 
     def reduce(
         self, gradients: Sequence[Any], variables: Sequence[Any], anonymous: bool = False

@@ -452,7 +452,7 @@ def test_errors_have_tensorflows_types_and_our_words(pair, mode):
             (lambda: hvd.allgather(tf.ones(1, ["int32", "int64"][rank])), mismatch, "rank 1 has int64"),
             (lambda: hvd.broadcast(1, rank), mismatch, "disagree on the root_rank"),
             (lambda: hvd.broadcast(1, 2), invalid, "root_rank is 2"),
-            (lambda: hvd.allreduce(1.0, op=hvd.Adasum), invalid, "Adasum is not supported"),
+            (lambda: hvd.allreduce(1, op=hvd.Adasum), invalid, "Adasum is not defined on int32"),
             (lambda: hvd.allreduce(True), invalid, "bool tensors can be neither averaged"),
             (lambda: hvd.allreduce("text"), invalid, r"dtype \(string\) is not supported"),
             (lambda: hvd.allreduce(tf.ones((1,) * 33)), invalid, "33 dimensions"),

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import engine.keras as hvd
 from engine.keras import _private
 from support.programs import output_of
+from support.reference import adasum
 
 IS_KERAS_3 = hasattr(keras, "ops")
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -405,3 +406,19 @@ def test_collectives_on_plain_values(pair):
 def test_a_keras_without_a_private_name_is_named():
     with pytest.raises(ImportError, match=r"Keras \d.* has no Model\._gone.*install"):
         _private.find(keras.Model, "_gone")
+
+
+def test_adasum_combines_the_ranks_own_steps(pair):
+    @pair.run
+    def _(rank, size):
+        model = new_model(hvd.DistributedOptimizer(optimizers.SGD(0.1, 0.9), op=hvd.Adasum))
+        fit(model, rank, x=X[:2], y=Y[:2])
+        alone = new_model(optimizers.SGD(0.1, 0.9))
+        for x, y in zip(X[:2, rank], Y[:2, rank], strict=True):
+            starts = alone.get_weights()
+            alone.train_on_batch(x, y)
+            steps = [end - start for end, start in zip(alone.get_weights(), starts, strict=True)]
+            both = zip(starts, *hvd.allgather_object(steps), strict=True)
+            alone.set_weights([start + adasum(each) for start, *each in both])
+        assert_same(model, alone)
+        assert_ranks_agree(model)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import engine.tensorflow as hvd
 from engine.tensorflow import _private
 from support.ranks import counters
+from support.reference import adasum
 
 modes = pytest.mark.parametrize("mode", ["eager", "function"])
 WORDS = np.random.default_rng(0).integers(0, 7, (4, 2, 3))  # steps, ranks, rows
@@ -332,6 +333,34 @@ def test_a_v1_optimizer_in_a_session_equals_one_process(pair, passes):
             assert session.run(step) == 4
             assert optimizer.get_slot_names() == ["momentum"]
             assert optimizer.get_slot(ours[0], "momentum") in optimizer.variables()
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_adasum_in_a_v1_optimizer_and_in_a_tape(pair, passes):
+    targets = np.array([[1, 2, 3], [2, 0, 5]], np.float32)
+
+    @pair.run
+    def _(rank, size):
+        v1 = tf.compat.v1
+        with tf.Graph().as_default(), v1.Session() as session:
+            weights = tf.Variable(tf.zeros(3))
+            optimizer = hvd.DistributedOptimizer(
+                v1.train.GradientDescentOptimizer(0.1), op=hvd.Adasum, backward_passes_per_step=passes
+            )
+            train = optimizer.minimize(tf.nn.l2_loss(weights - targets[rank]))
+            session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+            expected = np.zeros(3)
+            for _ in range(3):
+                for _ in range(passes):
+                    session.run(train)
+                expected += adasum(0.1 * passes * (targets - expected))
+            assert_allclose(session.run(weights), expected, rtol=1e-5)
+
+        weights = tf.Variable(tf.zeros(3))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weights * targets[rank])
+        (gradient,) = hvd.DistributedGradientTape(tape, op=hvd.Adasum).gradient(loss, [weights])
+        assert_allclose(gradient, adasum(targets), rtol=1e-5)
 
 
 @modes
