@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from engine.core._runtime import Average
 from engine.torch._streams import Producers
@@ -169,7 +169,7 @@ class Reducer:
 
         parameter = self._parameters[index]
         self._hooks[index] = [
-            parameter.register_hook(before_gradient),
+            parameter.register_hook(unserializable_hook(before_gradient)),  # or pickling would warn
             parameter.register_post_accumulate_grad_hook(on_gradient),
         ]
 
