@@ -10,7 +10,7 @@ SUITES := $(addprefix suite-,main tensorflow mxnet-1 mxnet-2 tensorflow-oldest k
 .PHONY: $(SUITES) test quick everything lint demo bench clean
 
 test: everything lint
-	ci/package-check $(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)
+	ci/package-check $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(SUITES)
 
 suite-main:
 	pytest

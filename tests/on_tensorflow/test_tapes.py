@@ -120,7 +120,7 @@ def test_a_partial_tape_and_a_process_set(pair):
         hvd.remove_process_set(first)
         for options, kind, words in [
             ({"local_layers": [shared]}, TypeError, "local_layers must be"),
-            ({"op": hvd.Max}, ValueError, "Average or Sum"),
+            ({"op": hvd.Max}, ValueError, "Average, Sum or Adasum"),
             ({"op": hvd.Sum, "gradient_predivide_factor": 2}, ValueError, "needs op=Average"),
             ({"groups": -1}, ValueError, "groups must be"),
             ({"groups": [[shared], [shared]]}, ValueError, "more than once"),
