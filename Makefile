@@ -5,12 +5,16 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE  # the tests start a thousand interpreters
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-SUITES := $(addprefix suite-,main tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch)
+SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch)
 
-.PHONY: $(SUITES) test quick everything lint demo bench clean
+.PHONY: $(SUITES) suite-main adapter-suites test quick everything lint demo bench clean
 
 test: everything lint
-	ci/package-check $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(SUITES)
+	ci/package-check $(MAKE) --keep-going --no-print-directory suite-main adapter-suites
+
+# The main suite watches clocks, so only the others run two at a time.
+adapter-suites:
+	$(MAKE) --jobs=2 --output-sync $(SUITES)
 
 suite-main:
 	pytest
