@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import functools
 import hashlib
-import locale
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,11 +32,8 @@ def fresh_ptx():
     ctypes.CDLL(nvidia("cuda_nvrtc/lib/libnvrtc-builtins.so.11.8"))
     nvrtc = ctypes.CDLL(nvidia("cuda_nvrtc/lib/libnvrtc.so.11.2"))
     options = ["--gpu-architecture=compute_52", "--std=c++17", "--fmad=false"]
-    before = locale.setlocale(locale.LC_ALL)
-    try:
-        return compile_with(nvrtc, "nvrtc", "PTX", options).rstrip(b"\0")
-    finally:
-        locale.setlocale(locale.LC_ALL, before)  # NVRTC leaves it at "C"
+    with ThreadPoolExecutor(1) as pool:  # NVRTC leaves its thread in the ASCII locale
+        return pool.submit(compile_with, nvrtc, "nvrtc", "PTX", options).result().rstrip(b"\0")
 
 
 @functools.cache
