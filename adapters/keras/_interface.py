@@ -8,26 +8,7 @@ from engine.core._runtime import Average, Sum
 from engine.keras._library import backend
 from engine.keras._optimizer import distributed_copy
 from engine.training._compression import Compressor, NoneCompressor
-from engine.training._reducer import Options, chosen_groups
-
-
-def options_from(
-    *,
-    compression: type[Compressor] = NoneCompressor,
-    sparse_as_dense: bool = False,
-    gradient_predivide_factor: float = 1.0,
-    op: int = Average,
-    backward_passes_per_step: int = 1,
-    average_aggregated_gradients: bool = False,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: ProcessSet = global_process_set,
-    scale_local_gradients: bool = True,
-    prefix: str | None = None,
-) -> Options:
-    how = compression, sparse_as_dense, op, gradient_predivide_factor, chosen_groups(num_groups, groups)
-    passes = backward_passes_per_step, average_aggregated_gradients
-    return Options(*how, process_set, scale_local_gradients, prefix, *passes)
+from engine.training._reducer import options_from
 
 
 def DistributedOptimizer(

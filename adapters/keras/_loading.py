@@ -5,11 +5,11 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from engine.keras._interface import options_from
 from engine.keras._library import BACKEND, IS_KERAS_3, keras
 from engine.keras._normalization import NAME, SyncBatchNormalization
 from engine.keras._optimizer import Distribution, distribute, distribution_of, optimizers_of
 from engine.training._compression import Compressor, NoneCompressor
+from engine.training._reducer import options_from
 
 
 def load_model(

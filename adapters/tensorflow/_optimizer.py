@@ -9,7 +9,7 @@ from engine.tensorflow._errors import entry_point
 from engine.tensorflow._library import tf
 from engine.tensorflow._stepper import Pairs, Stepper
 from engine.training._compression import Compressor, NoneCompressor
-from engine.training._reducer import Options, chosen_groups
+from engine.training._reducer import Options, options_from
 
 
 class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
@@ -73,9 +73,19 @@ def DistributedOptimizer(
     prefix: str | None = None,
 ) -> Any:
     """An optimizer like the given one, which reduces gradients over the ranks before it applies them."""
-    how = compression, sparse_as_dense, op, gradient_predivide_factor, chosen_groups(num_groups, groups)
-    passes = backward_passes_per_step, average_aggregated_gradients
-    options = Options(*how, process_set, scale_local_gradients, prefix, *passes)
+    options = options_from(
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
+        num_groups=num_groups,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+        prefix=prefix,
+    )
     if isinstance(optimizer, _DistributedOptimizer):
         raise ValueError("the optimizer is distributed already")
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):

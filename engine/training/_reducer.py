@@ -72,6 +72,25 @@ def chosen_groups(num_groups: int, groups: Any) -> Any:
     return (num_groups or None) if groups is None else groups
 
 
+def options_from(
+    *,
+    compression: type[Compressor] = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    prefix: str | None = None,
+) -> Options:
+    how = compression, sparse_as_dense, op, gradient_predivide_factor, chosen_groups(num_groups, groups)
+    passes = backward_passes_per_step, average_aggregated_gradients
+    return Options(*how, process_set, scale_local_gradients, prefix, *passes)
+
+
 def weights_of(layers: Any) -> list[Any]:
     """The trainable weights of a layer, of several, or of None."""
     listed = [] if layers is None else [layers] if hasattr(layers, "trainable_weights") else layers
