@@ -1,6 +1,6 @@
 """The public names that are the same in `engine` and in every adapter."""
 
-from engine._errors import EngineError, MismatchError, PeerError
+from engine._errors import EngineError, MismatchError, PeerError, StallError
 from engine.core._features import (
     ccl_built,
     cuda_built,
@@ -53,6 +53,7 @@ __all__ = [
     "PeerError",
     "ProcessSet",
     "Product",
+    "StallError",
     "Sum",
     "add_process_set",
     "allgather_object",

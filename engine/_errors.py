@@ -33,6 +33,12 @@ class PeerError(EngineError):
         return type(self), (str(self), self.rank)
 
 
+class StallError(EngineError):
+    """The ranks waited in vain for each other. Every operation fails until `init()` is called again."""
+
+    __module__ = "engine"
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called the engine, which is where Python's filters expect it."""
     frame, level = sys._getframe(), 1

@@ -32,6 +32,13 @@ def _seconds(text: str) -> float:
     return value
 
 
+def _seconds_or_never(text: str) -> float:
+    try:
+        return 0.0 if set(text) <= set("0.") and float(text) == 0 else _seconds(text)
+    except ValueError as expected:
+        raise ValueError(f"0 or {expected}") from None
+
+
 def _one_of(choices: Sequence[str], note: str = "") -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -73,13 +80,21 @@ class Settings:
     backend: str = _setting("auto", _one_of(("auto", "shm", "gloo", "mpi")))
     cache_capacity: int = _setting(16384, integer(0, 1 << 20), shared=True)
     chunk_bytes: int = _setting(0, integer(0, 1 << 26), shared=True)
+    deadlock_timeout: float = _setting(10.0, _seconds_or_never)
     deterministic: bool = _setting(False, _flag)
     fusion_threshold: int = _setting(128 << 20, integer(0, 1 << 62), shared=True)
     gpu_half_sums: bool = _setting(False, _flag)
     host_id: str = _setting("", str)
     peer_timeout: float = _setting(30.0, _seconds)
+    record_dir: str = _setting("", str)
     simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))
+    stall_check_disable: bool = _setting(False, _flag)
+    stall_check_time_seconds: float = _setting(60.0, _seconds)
+    stall_shutdown_time_seconds: float = _setting(0.0, _seconds_or_never)
     start_timeout: float = _setting(120.0, _seconds)
+    timeline: str = _setting("", str)
+    timeline_all_ranks: bool = _setting(False, _flag)
+    timeline_mark_cycles: bool = _setting(False, _flag)
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":

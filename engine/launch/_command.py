@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from engine import __version__
 from engine._settings import Settings, integer
-from engine.launch import _hosts
+from engine.launch import _elastic_command, _hosts
 from engine.launch._job import run_job
 from engine.launch._remote import Reach
 from engine.net._placement import MAX_RANKS
@@ -48,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="use only these between hosts",
     )
     add("--start-timeout", metavar="SECONDS", help="how long to wait for hosts, and in init() for ranks")
+    _elastic_command.configure(parser)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(handler=functools.partial(_run, parser))
 
@@ -83,9 +84,12 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
             raise ValueError("ENGINE_BACKEND is mpi, so the job must be started by mpirun")
         if options.ssh_identity_file and not os.access(options.ssh_identity_file, os.R_OK):
             raise ValueError(f"the identity file {options.ssh_identity_file} cannot be read")
-        hosts = _choose_hosts(options)
+        elastic = _elastic_command.read(options)
+        hosts = _choose_hosts(options) if elastic is None else None
     except ValueError as error:
         parser.error(str(error))
     interfaces = environment.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
     reach = Reach(options.ssh_port, options.ssh_identity_file, interfaces, settings.start_timeout)
+    if hosts is None:
+        return _elastic_command.run(elastic, command, environment, reach)
     return run_job(command, environment, hosts, reach)
