@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from engine import __version__
-from engine.diagnostics import _doctor
+from engine.diagnostics import _doctor, _status
 from engine.launch import _command
 
 
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _command.configure(commands.add_parser("run", help="start the ranks of a job", allow_abbrev=False))
     _doctor.configure(commands.add_parser("doctor", help="check what works here", allow_abbrev=False))
+    _status.configure(commands.add_parser("status", help="look into running jobs", allow_abbrev=False))
     options = parser.parse_args(arguments)
     return int(options.handler(options))
 

@@ -13,6 +13,7 @@ from engine.core._features import (
     nccl_built,
     rocm_built,
 )
+from engine.core._insight import start_timeline, stats, stop_timeline
 from engine.core._process_set import ProcessSet, global_process_set
 from engine.core._runtime import (
     Adasum,
@@ -83,5 +84,8 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stats",
+    "stop_timeline",
     "synchronize",
 ]

@@ -47,6 +47,13 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def log(message: str) -> None:
+    """For what the program did not cause by a call. Unless logging is set up, it goes to stderr."""
+    import logging  # most jobs never need it
+
+    logging.getLogger("engine").warning("engine: %s", message)
+
+
 def list_ranks(ranks: Sequence[int]) -> str:
     """As in "rank 0, rank 2 and rank 3", so that a search of the logs for one rank finds it."""
     words = [f"rank {rank}" for rank in ranks[:_MOST_RANKS_LISTED]]

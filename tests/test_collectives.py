@@ -308,3 +308,49 @@ def test_join(job):
                 assert_same(total, np.full(length, size - 1 - step, np.float32))
             assert engine.join() == size - 1
             assert engine.allreduce(np.ones(1), op=engine.Sum) == size
+
+
+def test_reduce_gather_and_scatter(job):
+    @job.run
+    def _(rank, size):
+        root = size - 1
+        for dtype in (np.float32, np.int16, reference.DTYPES[-1]):
+            for shape in [(0, 2), (7, 5), (1300, 3)]:
+                arrays = [sample(seed, shape, dtype) for seed in range(size)]
+                own = relaid(arrays[rank], rank + 1)
+                reduced = engine.reduce(own, root, op=engine.Sum)
+                gathered = engine.synchronize(engine.gather_async(own[rank:], root, name="rows"))
+                if rank == root:
+                    assert_same(reduced, reduce(arrays, engine.Sum))
+                    assert_same(gathered, np.concatenate([each[seed:] for seed, each in enumerate(arrays)]))
+                else:
+                    assert reduced is None and gathered is None
+                assert_same(own, arrays[rank])
+                parts = np.array_split(arrays[root], size)
+                given = own if rank == root else own[:1]
+                assert_same(engine.scatter(given, root, list(map(len, parts))), parts[rank])
+
+
+def test_messages_round_a_ring(job):
+    """Every rank sends before it receives, and takes the tags in the other order."""
+
+    @job.run
+    def _(rank, size):
+        if size == 1:
+            with pytest.raises(ValueError, match="cannot exchange a message with rank 0"):
+                engine.send(np.ones(1), 0)
+            return
+        ahead, behind = (rank + 1) % size, (rank - 1) % size
+        shapes = [(), (0, 3), (7, 5), (40_000,)]
+        sends = [
+            engine.send_async(relaid(sample(10 * rank + tag, shape), tag + 1), ahead, tag)
+            for tag in (0, 1)
+            for shape in shapes
+        ]
+        for tag in (1, 0):
+            assert engine.probe(tag) == behind
+            for shape in shapes:
+                received = engine.recv_(relaid(np.zeros(shape, np.float32), 3), behind, tag)
+                assert_same(received, sample(10 * behind + tag, shape))
+        for handle in sends:
+            engine.synchronize(handle)

@@ -32,7 +32,7 @@ def hear_from_first(
         if serves:
             _stores[:] = [store]
         if rank == ranks[0]:
-            store.set(key, f"{secrets.token_hex(32)} {_own_address(master)}")
+            store.set(key, f"{secrets.token_hex(32)} {own_address(master)}")
         nonce, address = store.get(key).split()
     except RuntimeError as error:
         raise PeerError(
@@ -43,7 +43,7 @@ def hear_from_first(
     return nonce, address.decode()
 
 
-def _own_address(master: tuple[str, int]) -> str:
+def own_address(master: tuple[str, int]) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect(master)  # this sends nothing
         address: str = route.getsockname()[0]

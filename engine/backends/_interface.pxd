@@ -17,7 +17,7 @@ cdef enum Status:
 
 
 cpdef enum Fate:
-    PRESENT, DIED, LEFT, BROKE, UNREACHABLE, LOST_NCCL
+    PRESENT, DIED, LEFT, BROKE, UNREACHABLE, LOST_NCCL, SILENT, STALLED
 
 
 cdef struct Loss:
@@ -48,10 +48,25 @@ cdef cppclass Operation:
     int64_t longest  # bytes in the longest stream on any rank
 
 
+# What the members of a set may change, all together, between two operations. Zeros are the defaults.
+cdef struct Tuning:
+    int doublings  # of the chunk; may be negative
+    int algorithm  # of allreduce
+
+
+cdef enum:
+    MOST_DOUBLINGS = 2
+
+
+cdef inline int64_t doubled(int64_t chunk, int doublings) noexcept nogil:
+    return chunk << doublings if doublings >= 0 else chunk >> -doublings
+
+
 cdef class Backend:
     cdef readonly int rank
     cdef readonly int size
     cdef int64_t message_limit
+    cdef int algorithms  # to choose from, with the default
     cdef bint forbids_payloads  # reducing them in rank order would give other bits than its allreduce
 
     cdef char* draft(self) noexcept nogil
@@ -60,6 +75,7 @@ cdef class Backend:
     cdef int collect(self, Message* messages) except -1 nogil
     cdef int start(self, Operation* operation) except -1 nogil
     cdef int advance(self) except -1 nogil
+    cdef void tune(self, Tuning tuning) noexcept nogil
     cdef Loss deserter(self) noexcept nogil
     cdef void watch(self) noexcept nogil
     cdef int close(self, bint unused) except -1
@@ -72,9 +88,13 @@ cdef class Fabric:
     cdef int cores  # that they have between them
     cdef bint must_poll  # some peers cannot ring the bell
     cdef uint32_t* bell  # rung when a peer has moved
+    cdef readonly object board
 
-    cpdef Backend connect(self, list ranks, int64_t message_limit)
+    cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair)
     cdef int attend(self) except -1 nogil
     cdef void leave(self) noexcept nogil
     cdef Loss loss(self) noexcept nogil
     cdef Loss report(self, Loss loss) noexcept nogil
+    cdef int patrol(self, int64_t elapsed_ns, int64_t timeout_ns) except -1 nogil
+    cdef int rest(self, int64_t ns) except -1 nogil
+    cdef void dismiss(self) noexcept nogil

@@ -1,5 +1,7 @@
 from enum import IntEnum
 
+from engine.backends.shm._board import Board
+
 class Kind(IntEnum):
     ALLREDUCE = 0
     ALLGATHER = 1
@@ -16,6 +18,8 @@ class Fate(IntEnum):
     BROKE = 3
     UNREACHABLE = 4
     LOST_NCCL = 5
+    SILENT = 6
+    STALLED = 7
 
 class Backend:
     @property
@@ -28,4 +32,6 @@ class Fabric:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def connect(self, ranks: list[int], message_limit: int) -> Backend | None: ...
+    @property
+    def board(self) -> Board: ...
+    def connect(self, ranks: list[int], message_limit: int, number: int, is_pair: bool) -> Backend: ...

@@ -31,6 +31,9 @@ cdef class Backend:
         """Do a bounded part of the operation, and return a Status."""
         raise NotImplementedError
 
+    cdef void tune(self, Tuning tuning) noexcept nogil:
+        pass
+
     cdef Loss deserter(self) noexcept nogil:
         """A rank that has left without doing its part of what this rank needs next, if there is one."""
         return Loss(PRESENT, 0)
@@ -46,8 +49,11 @@ cdef class Backend:
 cdef class Fabric:
     """All ranks of the job: makes the process sets' back ends, and knows who is still there."""
 
-    cpdef Backend connect(self, list ranks, int64_t message_limit):
-        """Every rank calls this for every set, in one order. Ranks outside the set get None."""
+    cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
+        """Each of the ranks calls this, with a positive number that the job uses for nothing else.
+
+        That may wait for the others, except for a *pair*, of which any two ranks have one.
+        """
         raise NotImplementedError
 
     cdef int attend(self) except -1 nogil:
@@ -64,3 +70,14 @@ cdef class Fabric:
     cdef Loss report(self, Loss loss) noexcept nogil:
         """Tell all ranks of a loss, unless an earlier one is known. Return the first."""
         return loss
+
+    cdef int patrol(self, int64_t elapsed_ns, int64_t timeout_ns) except -1 nogil:
+        """Show that this rank is alive, and report a peer that has died, or been silent for the time-out."""
+        raise NotImplementedError
+
+    cdef int rest(self, int64_t ns) except -1 nogil:
+        """Between patrols: pass news on for at most that long. This one blocks."""
+        raise NotImplementedError
+
+    cdef void dismiss(self) noexcept nogil:
+        """End this rest, and any later one."""

@@ -11,6 +11,7 @@ cdef extern from "engine/backends/sync.hpp" namespace "engine" nogil:
 
     void cpu_relax()
     int64_t monotonic_ns()
+    int64_t coarse_ns()
     int64_t wall_ns()
 
     uint32_t bell_arm(uint32_t* bell)

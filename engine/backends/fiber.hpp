@@ -8,6 +8,12 @@
 #include <cstdint>
 #include <new>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/common_interface_defs.h>
+#elif defined(__SANITIZE_THREAD__)
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace engine {
 
 // Any thread may resume it, one at a time. So code on it must not keep the address of a thread-local
@@ -19,6 +25,9 @@ class Fiber {
   Fiber() = default;
   Fiber(const Fiber&) = delete;
   ~Fiber() {
+#if defined(__SANITIZE_THREAD__)
+    if (identity_) __tsan_destroy_fiber(identity_);
+#endif
     if (stack_) munmap(stack_, kGuardBytes + kStackBytes);
   }
 
@@ -34,14 +43,31 @@ class Fiber {
   // Runs the task until it pauses or ends. Returns its result, or 0 if it has paused.
   int resume() {
     result_ = 0;
-    swapcontext(&outside_, &inside_);
+    switch_stacks(true);
     return result_;
   }
 
-  void pause() { swapcontext(&inside_, &outside_); }
+  void pause() { switch_stacks(false); }
 
  private:
   static constexpr size_t kGuardBytes = 64 << 10, kStackBytes = 1536 << 10;
+
+  // The sanitizers must be told which stack is in use.
+  void switch_stacks(bool inwards) {
+#if defined(__SANITIZE_ADDRESS__)
+    void* frames = nullptr;
+    __sanitizer_start_switch_fiber(&frames, inwards ? stack_ + kGuardBytes : outer_stack_,
+                                   inwards ? kStackBytes : outer_bytes_);
+#elif defined(__SANITIZE_THREAD__)
+    if (inwards) outer_identity_ = __tsan_get_current_fiber();
+    if (!identity_) identity_ = __tsan_create_fiber(0);
+    __tsan_switch_to_fiber(inwards ? identity_ : outer_identity_, 0);
+#endif
+    swapcontext(inwards ? &outside_ : &inside_, inwards ? &inside_ : &outside_);
+#if defined(__SANITIZE_ADDRESS__)
+    __sanitizer_finish_switch_fiber(frames, inwards ? nullptr : &outer_stack_, inwards ? nullptr : &outer_bytes_);
+#endif
+  }
 
   void open() {
     void* memory = mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
@@ -59,6 +85,9 @@ class Fiber {
 
   static void serve(unsigned high, unsigned low) {
     Fiber* self = reinterpret_cast<Fiber*>(uint64_t{high} << 32 | low);
+#if defined(__SANITIZE_ADDRESS__)
+    __sanitizer_finish_switch_fiber(nullptr, &self->outer_stack_, &self->outer_bytes_);
+#endif
     for (;; self->pause()) {
       self->result_ = self->task_(self->argument_);
       self->task_ = nullptr;
@@ -70,6 +99,12 @@ class Fiber {
   Task task_ = nullptr;
   void* argument_ = nullptr;
   int result_ = 0;
+#if defined(__SANITIZE_ADDRESS__)
+  const void* outer_stack_ = nullptr;
+  size_t outer_bytes_ = 0;
+#elif defined(__SANITIZE_THREAD__)
+  void *identity_ = nullptr, *outer_identity_ = nullptr;
+#endif
 };
 
 }  // namespace engine

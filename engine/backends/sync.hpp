@@ -38,6 +38,7 @@ inline int64_t clock_ns(clockid_t clock) {
   return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 inline int64_t monotonic_ns() { return clock_ns(CLOCK_MONOTONIC); }
+inline int64_t coarse_ns() { return clock_ns(CLOCK_MONOTONIC_COARSE); }  // the same, in jiffies
 inline int64_t wall_ns() { return clock_ns(CLOCK_REALTIME); }
 
 // A bell is a counter that is odd while a thread may be asleep on it. A sleeper arms it, looks once

@@ -9,6 +9,8 @@ ASYNC: int
 IN_PLACE: int
 GROUPED: int
 UNLAUNCHED: int
+FLAT: int
+INTO: int
 
 def allreduce(
     arrays: Arrays,
@@ -41,7 +43,32 @@ def alltoall(
 def broadcast(
     arrays: Arrays, flags: int, tensors: Any, name: str | None, process_set: ProcessSet, root_rank: int
 ) -> Any: ...
-def barrier(process_set: ProcessSet) -> None: ...
+def reduce(
+    arrays: Arrays,
+    flags: int,
+    tensors: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    root_rank: int,
+    op: int | None,
+    prescale: float,
+    postscale: float,
+) -> Any: ...
+def gather(
+    arrays: Arrays, flags: int, tensors: Any, name: str | None, process_set: ProcessSet, root_rank: int
+) -> Any: ...
+def scatter(
+    arrays: Arrays,
+    flags: int,
+    tensors: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    root_rank: int,
+    splits: Any,
+) -> Any: ...
+def message(arrays: Arrays, flags: int, tensor: Any, name: str, pair: Port, sender: int) -> object: ...
+def launch(handle: object, flags: int) -> Any: ...
+def barrier(process_set: ProcessSet, flags: int = 0) -> Any: ...
 def join(port: Port) -> int: ...
 def checked_root(root_rank: int, process_set: ProcessSet) -> int: ...
 def port_of(process_set: ProcessSet) -> Port: ...

@@ -9,7 +9,7 @@ from engine.backends._interface cimport (
 )
 from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, SUM, ReduceOp
 from engine.backends._sync cimport wall_ns
-from engine.backends._views cimport View, set_strided
+from engine.backends._views cimport Axis, View, set_contiguous, set_strided
 from engine.core._executor cimport scattered_rows
 from engine.core._handles cimport Handle, Port
 from engine.core._kernels cimport can_reduce, itemsize_of
@@ -17,8 +17,11 @@ from engine.core._layouts cimport Arrays, Layout, check_writable
 from engine.core._memory cimport prefer_huge_pages
 from engine.core._ordering cimport mark_inputs, put_on_gpu
 from engine.core._request cimport Tensor
-from engine.core._signature cimport Head, encode_head, encode_tensor, form_of, rows_vary
+from engine.core._signature cimport (
+    ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head, encode_tensor, form_of, rows_vary,
+)
 
+import math
 import operator
 
 from engine._errors import warn
@@ -32,11 +35,15 @@ cdef enum:
     IS_ASYNC = 1
     IS_IN_PLACE = 2
     IS_GROUPED = 4
-    IS_UNLAUNCHED = 8  # only make the handle, for a `Deferred`
+    IS_UNLAUNCHED = 8  # only make the handle, for a `Deferred` or for `launch`
+    IS_FLAT = 16  # the ranks agree on the number of elements, and each element is a row
+    IS_INTO = 32  # a tensor is a pair of an input and the output for its result
+    IS_ONLY_READ = 64  # with IS_IN_PLACE: on this rank, nothing is written
+    IS_UNWANTED = 128  # this rank has no use for the result
 
 
 BLOCKING, ASYNC, IN_PLACE, GROUPED = 0, <int>IS_ASYNC, <int>IS_IN_PLACE, <int>IS_GROUPED
-UNLAUNCHED = <int>IS_UNLAUNCHED
+UNLAUNCHED, FLAT, INTO = <int>IS_UNLAUNCHED, <int>IS_FLAT, <int>IS_INTO
 
 
 def allreduce(arrays, int flags, tensors, name, process_set, average, op, prescale, postscale):
@@ -73,8 +80,43 @@ def broadcast(arrays, int flags, tensors, name, process_set, root_rank):
     return submit(port, arrays, flags, head, tensors, name, None)
 
 
-def barrier(process_set):
-    return submit(port_of(process_set), None, 0, plain(BARRIER), None, None, None)
+def reduce(arrays, int flags, tensors, name, process_set, root_rank, op, prescale, postscale):
+    cdef Port port = port_of(process_set)
+    cdef Head head = reducing(ALLREDUCE, op, prescale, postscale)
+    if head.op == <int>ADASUM:
+        raise ValueError("op=Adasum is for allreduce only")
+    head.purpose, head.root = TO_REDUCE, checked_root(root_rank, process_set)
+    if not is_root(port, head):
+        flags = flags & ~<int>IS_IN_PLACE | IS_UNWANTED
+    return submit(port, arrays, flags, head, tensors, name, None)
+
+
+def gather(arrays, int flags, tensors, name, process_set, root_rank):
+    cdef Head head = plain(ALLTOALL)
+    head.purpose, head.root = TO_GATHER, checked_root(root_rank, process_set)
+    return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
+
+
+def scatter(arrays, int flags, tensors, name, process_set, root_rank, splits):
+    cdef Head head = plain(ALLTOALL)
+    head.purpose, head.root = TO_SCATTER, checked_root(root_rank, process_set)
+    return submit(port_of(process_set), arrays, flags, head, tensors, name, splits)
+
+
+def message(arrays, int flags, tensor, str name, Port pair, int sender):
+    """Either end of one. Returns what `launch` takes."""
+    cdef Head head = plain(BROADCAST)
+    head.purpose, head.root = TO_SEND, sender
+    flags |= IS_UNLAUNCHED | IS_IN_PLACE | (IS_ONLY_READ if is_root(pair, head) else 0)
+    return submit(pair, arrays, flags, head, tensor, name, None)
+
+
+def launch(Handle handle, int flags):
+    return handle.launch(not flags & IS_ASYNC)
+
+
+def barrier(process_set, int flags=0):
+    return submit(port_of(process_set), None, flags, plain(BARRIER), None, None, None)
 
 
 def join(Port port):
@@ -116,7 +158,11 @@ cpdef Port port_of(process_set):
 
 
 cdef inline Head plain(Kind kind) noexcept:
-    return Head(kind, False, AVERAGE, False, 0, 1, 1)
+    return Head(kind, False, AVERAGE, False, 0, 1, 1, ITSELF)
+
+
+cdef inline bint is_root(Port port, Head head) except -1:
+    return port.ranks[port.rank] == head.root
 
 
 cdef Head reducing(Kind kind, op, prescale, postscale) except *:
@@ -163,7 +209,7 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
         if handle.request.on_gpu:
             mark_inputs(&handle.request, port.lane.gpus)
     except (TypeError, ValueError) as error:
-        error.args = (f"{label(head.kind, handle.grouped, name)}: {error}",)
+        error.args = (f"{label(head.kind, handle.grouped, name, head.purpose)}: {error}",)
         raise
     return handle if flags & IS_UNLAUNCHED else handle.launch(not flags & IS_ASYNC)
 
@@ -208,40 +254,81 @@ cdef int add_group(Handle handle, Head head, int flags, tensors, splits) except 
 cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, array, splits):
     """Returns the tensor's part of `handle.output`."""
     cdef Layout layout
-    layout.device_type = 0
-    handle.hold(handle.arrays.describe(array, handle.request.in_place, &layout))
-    if handle.arrays.owner is not None:
-        handle.hold(handle.arrays.owner(array))
+    cdef bint is_written = flags & (IS_IN_PLACE | IS_ONLY_READ) == IS_IN_PLACE
+    output = None
+    if flags & IS_INTO:
+        array, output = array
+    describe(handle, array, is_written, &layout)
     if head.kind == <int>ALLREDUCE or head.kind == <int>REDUCESCATTER:
         check_reduction(head, &layout)
-    if layout.ndim == 0 and head.kind != <int>ALLREDUCE and head.kind != <int>BROADCAST:
+    if is_written:
+        check_writable(&layout)
+    set_view(&tensor.input, &layout)
+    if layout.ndim == 0 and head.kind != <int>ALLREDUCE and head.kind != <int>BROADCAST and not flags & IS_FLAT:
         raise ValueError("the tensor has no first dimension to split or join along; reshape it to (1,)")
     if layout.device_type:
         if handle.port.progress.halted:  # as in a forked child, which must leave the driver alone
             raise handle.port.progress.error()
         stream = handle.arrays.stream(array, layout.device_number)
         put_on_gpu(&handle.request, tensor, handle.port.lane.gpus, &layout, stream)
+    if flags & IS_FLAT:
+        layout.ndim, layout.axes[0] = 1, Axis(tensor.input.bytes // tensor.input.itemsize, 0)
     encode_tensor(&handle.request.signature, layout.dtype, tensor.place, layout.axes, layout.ndim)
-    set_view(&tensor.input, &layout)
-
     if flags & IS_IN_PLACE:
-        check_writable(&layout)
         return array
+
     cdef list shape = [layout.axes[i].length for i in range(layout.ndim)]
     if rows_vary(head.kind):
-        if head.kind == <int>ALLGATHER:
-            tensor.rows.push_back(shape[0])
-        else:
-            tensor.rows = checked_splits(splits, shape[0], handle.port.size)
-        return array, DTYPES[<int>layout.dtype], shape[1:]
-    if head.kind == <int>REDUCESCATTER:
+        tensor.rows = rows_sent(handle.port, head, shape[0], splits)
+    elif head.kind == <int>REDUCESCATTER:
         shape[0] = scattered_rows(shape[0], handle.port.rank, handle.port.size)
+    if output is not None:
+        return take_output(handle, tensor, output, &layout, None if rows_vary(head.kind) else shape)
+    if rows_vary(head.kind):
+        return array, DTYPES[<int>layout.dtype], shape[1:]
+    if flags & IS_UNWANTED and not tensor.place:
+        set_contiguous(&tensor.output, NULL, tensor.input.bytes, tensor.input.itemsize)
+        return None
     output = handle.arrays.empty(array, DTYPES[<int>layout.dtype], tuple(shape))
     handle.hold(handle.arrays.describe(output, True, &layout))
     set_view(&tensor.output, &layout)
     if not tensor.place:
         prefer_huge_pages(tensor.output.data, tensor.output.bytes)
+    return None if flags & IS_UNWANTED else output
+
+
+cdef inline int describe(Handle handle, array, bint is_written, Layout* layout) except -1:
+    handle.hold(handle.arrays.describe(array, is_written, layout))
+    if handle.arrays.owner is not None:
+        handle.hold(handle.arrays.owner(array))
+    return 0
+
+
+cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* given, list shape):
+    """`shape` is the result's, if that is known."""
+    cdef Layout layout
+    describe(handle, output, True, &layout)
+    check_writable(&layout)
+    set_view(&tensor.output, &layout)
+    if layout.dtype != given.dtype:
+        raise ValueError(f"the output is {DTYPES[<int>layout.dtype]}, but the input {DTYPES[<int>given.dtype]}")
+    if layout.device_type != given.device_type or layout.device_type and layout.device_number != given.device_number:
+        raise ValueError("the output is not on the input's device")
+    elements = tensor.output.bytes // tensor.output.itemsize
+    if shape is not None and elements != math.prod(shape):
+        raise ValueError(f"the output has {elements} elements, but the result has {math.prod(shape)}")
+    tensor.has_output = True
     return output
+
+
+cdef list rows_sent(Port port, Head head, int64_t rows, splits):
+    if head.kind == <int>ALLGATHER:
+        return [rows]
+    if head.purpose == TO_GATHER:
+        return [rows if rank == head.root else 0 for rank in port.ranks]
+    if head.purpose == TO_SCATTER and not is_root(port, head):
+        return [0] * port.size
+    return checked_splits(splits, rows, port.size)
 
 
 cdef inline int set_view(View* view, const Layout* layout) except -1:

@@ -9,6 +9,7 @@ from engine.core._announcement cimport Announcement
 from engine.core._fusion cimport Batch
 from engine.core._gpus cimport Gpus
 from engine.core._planner cimport Plan
+from engine.core._recorder cimport Recorder
 from engine.core._request cimport Request
 
 
@@ -16,6 +17,7 @@ cdef class Executor:
     cdef Backend backend
     cdef Adasum adasum
     cdef Gpus gpus
+    cdef Recorder recorder
     cdef vector[int] ranks  # global
     cdef int64_t fusion_threshold
     cdef int simd_level

@@ -11,6 +11,7 @@ from engine.backends._views cimport set_contiguous
 from engine.core._fusion cimport Part, fuse
 from engine.core._kernels cimport itemsize_of, make_reduction
 from engine.core._memory cimport allocate
+from engine.core._recorder cimport FINISHED, count_batch
 from engine.core._request cimport Tensor
 from engine.core._signature cimport Extent, rows_vary
 
@@ -21,6 +22,7 @@ cdef class Executor:
         self.backend = adasum.inner
         self.adasum = adasum
         self.gpus = gpus
+        self.recorder = Recorder()
         self.ranks = ranks
         self.fusion_threshold = fusion_threshold
         self.simd_level = simd_level
@@ -43,6 +45,7 @@ cdef class Executor:
         self.batch_count = fuse(plan, self.fusion_threshold, &self.batches)
         self.batch_index = 0
         if plan.rides:
+            count_batch(self.recorder, 1, self.batches[0].bytes)
             reduce_payloads(self, announcements)
             self.batch_count = 0
         return start_batch(self)
@@ -74,6 +77,8 @@ cdef class Executor:
 
 
 cdef inline int complete(Executor self, size_t index) except -1 nogil:
+    if self.recorder.tracing:
+        self.recorder.trace(FINISHED, self.requests[0][index])
     if self.requests[0][index].on_over != NULL:
         self.to_call_back.push_back(self.requests[0][index])
     release[int](&self.requests[0][index].done, 1)  # from here on its handle may free it
@@ -98,6 +103,8 @@ cdef int start_batch(Executor self) except -1 nogil:
         lay_out_scattered(self, batch)
     else:
         lay_out_whole(self, batch)
+    if not self.counting:
+        count_batch(self.recorder, batch.parts.size(), batch.bytes)
     self.operations += 1
     return start_operation(self, batch)
 
@@ -240,7 +247,7 @@ cdef int lay_out_counted(Executor self, Batch* batch) except -1 nogil:
     cdef int sends = size if op.kind == ALLTOALL else 1
     cdef int mine = self.backend.rank if op.kind == ALLTOALL else 0  # the send of each rank that we get
     cdef size_t parts = batch.parts.size(), index
-    cdef int64_t row_bytes, first, bytes
+    cdef int64_t row_bytes, first, bytes, received = 0
     cdef Tensor* tensor
     for index in range(parts):
         row_bytes = extent_of(self, batch.parts[index]).row_bytes
@@ -260,13 +267,19 @@ cdef int lay_out_counted(Executor self, Batch* batch) except -1 nogil:
             tensor.rows[sender] = self.all_rows[(sender * parts + index) * sends + mine]
             extend_stream(&op.receives[sender], &tensor.output, first, tensor.rows[sender] * row_bytes)
             first += tensor.rows[sender] * row_bytes
-        # Without memory the data is thrown away, so that the other ranks still get theirs.
+        received += first
+        # Without a place for it the data is thrown away, so that the other ranks still get theirs.
+        if tensor.has_output:
+            if tensor.output.bytes != first:
+                set_contiguous(&tensor.output, NULL, first, itemsize_of(batch.dtype))
+            continue
         if batch.place:
             tensor.allocated = (<GpuBackend>self.gpus.backend(batch.place)).allocate(first)
         else:
             tensor.allocated = allocate(first)
         self.requests[0][batch.parts[index].step].out_of_memory |= tensor.allocated == NULL
         set_contiguous(&tensor.output, tensor.allocated, first, itemsize_of(batch.dtype))
+    count_batch(self.recorder, parts, received)
 
     for sender in range(size):
         for send in range(sends):

@@ -54,9 +54,9 @@ def open_fabric(placement: Placement, settings: Settings, undo: ExitStack) -> It
         with meet(rank, everyone, placement.secret, settings, new_memory_file) as meeting:
             memory = undo.enter_context(meeting.memory)
             if placement.size == 1 or (meeting.is_one_host and settings.backend in ("auto", "shm")):
-                fabric = ShmFabric(
-                    memory, rank, everyone, placement.size, meeting.cores, settings.chunk_bytes
-                )
+                size = placement.size
+                fabric = ShmFabric(memory, rank, size, everyone, size, meeting.cores, settings)
+                fabric.board.sign(secrets.randbits(32) | 1, rank)
                 yield Opened(fabric, Topology([0] * placement.size), None, [memory.close])
                 return
             memory.close()
@@ -68,6 +68,7 @@ def open_fabric(placement: Placement, settings: Settings, undo: ExitStack) -> It
 def _open_network(placement: Placement, settings: Settings, undo: ExitStack) -> Iterator[Opened]:
     # Only now, since a job on one host should not pay for importing them.
     from engine.backends.network._backend import NetworkFabric
+    from engine.backends.network._control import Control
     from engine.core._networks import choose_network
 
     rank = placement.rank
@@ -93,9 +94,11 @@ def _open_network(placement: Placement, settings: Settings, undo: ExitStack) -> 
     secret = hmac.digest(placement.secret, roll[nearby[0]]["nonce"].encode(), "sha256")
     with meet(rank, nearby, secret, settings, new_memory_file) as meeting:
         memory = undo.enter_context(meeting.memory)
-        inside = ShmFabric(memory, rank, nearby, len(masks), cores, settings.chunk_bytes)
+        inside = ShmFabric(memory, rank, placement.size, nearby, len(masks), cores, settings)
+        inside.board.sign(int(roll[0]["nonce"][:8], 16) | 1, rank)
+        control = Control(inside, islands)
         deterministic = any(each["deterministic"] for each in roll)
-        fabric = NetworkFabric(network.open(inside), islands, settings.chunk_bytes, deterministic)
+        fabric = NetworkFabric(network.open(control), islands, settings.chunk_bytes, deterministic)
         on_one_machine = all(each["host"].startswith(f"{place()} ") for each in roll)
         yield Opened(fabric, Topology(hosts), network.name, [memory.close, network.disown], on_one_machine)
-    network.start()
+    network.start(islands)  # not before all ranks of the host are present, or some would count as dead

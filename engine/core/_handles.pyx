@@ -9,7 +9,9 @@ from engine.backends._sync cimport add, store
 from engine.core._memory cimport Memory
 from engine.core._ordering cimport free_on_gpu, order_results, retain, take_received
 from engine.core._request cimport Claim, Refusal, Tensor
-from engine.core._signature cimport NAMED_FORMS, fields_of, form_of, rows_vary, set_turn_key
+from engine.core._signature cimport (
+    NAMED_FORMS, TO_GATHER, TO_SCATTER, Head, fields_of, form_of, head_of, rows_vary, set_turn_key,
+)
 
 from engine.core._messages import joined_error, label, mismatch_error
 
@@ -127,7 +129,8 @@ cdef inline dict names_of(Handle handle):
 
 
 cdef str label_of(Handle handle):
-    return label(<int>handle.request.kind, handle.grouped, handle.name)
+    cdef const Head* head = head_of(handle.request.signature)
+    return label(<int>handle.request.kind, handle.grouped, handle.name, 0 if head == NULL else head.purpose)
 
 
 cdef int check_room(Py_ssize_t in_flight, str advice) except -1:
@@ -163,11 +166,16 @@ cdef object refusal_error(Handle handle, Refusal* refusal):
 
 
 cdef object received(Handle handle, size_t index):
-    """Make an array of the memory that the engine allocated."""
+    """Make an array of the memory that the engine allocated. With the caller's own, give the row counts."""
     cdef Tensor* tensor = &handle.request.tensors[index]
     cdef Memory memory
-    like, dtype, trailing = handle.output[index] if handle.grouped else handle.output
+    cdef const Head* head = head_of(handle.request.signature)
     rows = <list>tensor.rows
+    if tensor.has_output:
+        return rows
+    if head.purpose == TO_GATHER and handle.port.ranks[handle.port.rank] != head.root:
+        return None
+    like, dtype, trailing = handle.output[index] if handle.grouped else handle.output
     shape = (sum(rows), *trailing)
     if tensor.output.bytes and not tensor.place:
         memory = Memory()
@@ -178,7 +186,9 @@ cdef object received(Handle handle, size_t index):
         array = handle.arrays.empty(like, dtype, shape)
         if tensor.place:
             take_received(tensor, handle.arrays, array)
-    return (array, handle.arrays.splits(rows)) if handle.request.kind == ALLTOALL else array
+    if handle.request.kind == ALLTOALL and head.purpose not in (TO_GATHER, TO_SCATTER):
+        return array, handle.arrays.splits(rows)
+    return array
 
 
 cdef object finish(Handle handle):

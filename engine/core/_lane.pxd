@@ -1,3 +1,4 @@
+from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Backend, Message
@@ -6,7 +7,9 @@ from engine.core._announcer cimport Announcer
 from engine.core._executor cimport Executor
 from engine.core._gpus cimport Gpus
 from engine.core._planner cimport Planner
+from engine.core._recorder cimport Note, Recorder
 from engine.core._request cimport Request
+from engine.core._tuner cimport Tuner
 
 
 cdef class Lane:
@@ -15,14 +18,22 @@ cdef class Lane:
     cdef Planner planner
     cdef Announcer announcer
     cdef Executor executor
+    cdef Recorder recorder
+    cdef Tuner tuner  # or None
+    cdef bint is_tuning
+    cdef readonly list ranks
+    cdef readonly long long number
     cdef Request* inbox  # a stack that any thread may push to
     cdef bint posted  # for a round that is not yet complete
+    cdef bint listens  # to the round that a peer has opened, which counts as a request
     cdef int engaged  # from posting until the plan is done: only a peer can unblock the lane then
     cdef vector[Message] messages
     cdef long long submitted, rounds, hits, misses
+    cdef vector[Note] left_pending  # when the engine halted
 
     cdef int advance(self) except -1 nogil
     cdef int drain_inbox(self) except -1 nogil
+    cdef int list_pending(self, vector[Note]* notes, int64_t before) except -1 nogil
     cdef bint waits_for_gpu(self) noexcept nogil
     cdef bint owes_gpu_work(self) noexcept nogil
     cdef int close(self, bint unused) except -1

@@ -11,20 +11,39 @@ _FATES = {
     Fate.LEFT: "has left the job while it was still needed (it exited, raised, or called shutdown())",
     Fate.BROKE: "has failed inside the engine (its own error says why)",
     Fate.UNREACHABLE: "cannot be reached (it is gone, or the network has failed)",
+    Fate.SILENT: "has been silent for ENGINE_PEER_TIMEOUT (it is frozen, or cut off from the network)",
     Fate.LOST_NCCL: "has had an error from NCCL",
 }
+_PURPOSES = ("", "reduce", "gather", "scatter", "message")
 _MOST_DIFFERENCES = 4
 
 
-def _collective(kind: int, grouped: bool) -> str:
-    return ("grouped_" if grouped else "") + Kind(kind).name.lower()
+def collective(kind: int, grouped: bool, purpose: int = 0) -> str:
+    return ("grouped_" if grouped else "") + (_PURPOSES[purpose] or Kind(kind).name.lower())
 
 
-def label(kind: int, grouped: bool, name: str | None) -> str:
-    collective = _collective(kind, grouped)
+def label(kind: int, grouped: bool, name: str | int | None, purpose: int = 0) -> str:
+    """A number in place of the name is an unnamed request's turn."""
+    call = collective(kind, grouped, purpose)
+    if isinstance(name, int):
+        return f"{label(kind, grouped, None, purpose)} (number {name + 1} in order)"
     if kind in (Kind.BARRIER, Kind.JOIN):
-        return collective
-    return f"{collective} {name!r}" if name else f"unnamed {collective}"
+        return call
+    if call == "message":
+        return f"{call} {name}"
+    return f"{call} {name!r}" if name else f"unnamed {call}"
+
+
+def _shape(shape: Sequence[int | None]) -> str:
+    return str(tuple(shape)).replace("None", "any")
+
+
+def tensors_of(signature: dict[str, Any]) -> str:
+    """What follows a request's label in a report."""
+    if not (tensors := signature["tensors"]):
+        return ""
+    dtype, shape, _ = tensors[0]
+    return f" of {dtype} {_shape(shape)}" + (f" and {len(tensors) - 1} more" if len(tensors) > 1 else "")
 
 
 def loss_error(fate: Fate, rank: int, detail: str = "") -> PeerError:
@@ -48,7 +67,7 @@ def _place(place: int) -> str:
 def _aspects(signature: dict[str, Any]) -> dict[str, str]:
     """What ranks can disagree on, with the aspects that make later ones meaningless first."""
     aspects = {
-        "operation": _collective(signature["kind"], signature["grouped"]),
+        "operation": collective(signature["kind"], signature["grouped"], signature["purpose"]),
         "input": "none (computing it failed)" if signature["no_input"] else "one",
         "number of tensors": str(len(signature["tensors"])),
         "operation (op)": signature["op"],
@@ -60,7 +79,7 @@ def _aspects(signature: dict[str, Any]) -> dict[str, str]:
         which = f" of tensor {index}" if signature["grouped"] else ""
         aspects[f"device{which}"] = _place(place)
         aspects[f"dtype{which}"] = dtype
-        aspects[f"shape{which}"] = str(tuple(shape)).replace("None", "any")
+        aspects[f"shape{which}"] = _shape(shape)
     return aspects
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from engine._settings import Settings
 from engine._threads import start_thread
-from engine.backends._interface import Fabric
 from engine.backends.gloo import _loading
 from engine.backends.gloo._switchboard import Switchboard
 from engine.backends.gloo._tcp import TcpNetwork
+from engine.backends.mpi._line import MpiLine
 from engine.backends.mpi._network import MpiNetwork
+from engine.backends.network._control import Control
 from engine.net import _mpi
 from engine.net._exchange import Exchange
 from engine.net._interfaces import LOOPBACK, chosen_address, is_loopback
@@ -42,14 +43,20 @@ class Mpi:
     def call_roll(self, introduction: dict[str, Any]) -> Roll:
         return _call_roll_over_mpi(self._communicator, introduction)
 
-    def open(self, inside: Fabric) -> MpiNetwork:
+    def open(self, control: Control) -> MpiNetwork:
         own = self._communicator.Dup()
         own.Set_errhandler(self._library.ERRORS_RETURN)
-        self._undo.callback(own.Free)
-        return MpiNetwork(inside, self._library, own)
+        self._undo.callback(control.close)
+        self._control, self._own = control, own
+        return MpiNetwork(control, self._library, own)
 
-    def start(self) -> None:
-        pass
+    def start(self, islands: list[int]) -> None:
+        """Each rank watches those at a distance of a power of two, unless it shares memory with them."""
+        rank, size = self._own.rank, self._own.size
+        steps = range((size - 1).bit_length())
+        for peer in {(rank + sign * 2**step) % size for step in steps for sign in (1, -1)}:
+            if islands[peer] != islands[rank]:
+                self._control.attach(peer, MpiLine(self._own, peer), has_spoken=True)
 
     def disown(self) -> None:
         pass
@@ -81,18 +88,18 @@ class Gloo:
         )
         return self._roll
 
-    def open(self, inside: Fabric) -> TcpNetwork:
-        network = TcpNetwork(inside, self._placement.size, self._make_group)
+    def open(self, control: Control) -> TcpNetwork:
+        self._undo.callback(control.close)
+        network = TcpNetwork(control, self._make_group)
         self._undo.callback(network.close)
         self._undo.callback(start_thread("engine-traffic", network.ring_on_traffic).join)
         self._undo.callback(network.stop_ringing)
-        self._switchboard = Switchboard(self._exchange, network, self._roll, self._secret)
+        self._switchboard = Switchboard(self._exchange, network, control, self._roll, self._secret)
         self._has_started = False
         self._undo.callback(lambda: self._has_started and self._exchange.run(self._switchboard.close()))
         return network
 
-    def start(self) -> None:
-        """Not before all ranks of the host are present, or it would report some as dead."""
+    def start(self, islands: list[int]) -> None:
         self._has_started = True
         self._exchange.run(self._switchboard.open(self._listener))
 

@@ -17,7 +17,9 @@ cdef struct Patience:
 
 cdef class Progress:
     cdef Fabric fabric
-    cdef object on_loss  # called when a PeerError is first raised
+    cdef public object explain  # makes the error for a loss, from its fate, its rank and any detail
+    cdef readonly dict waiters  # by thread: the request that it has been waiting on for a while
+    cdef int tracing
     cdef list lanes
     cdef vector[PyObject*] borrowed_lanes
     cdef Patience caller_patience
@@ -46,3 +48,8 @@ cdef class Progress:
     cdef int wait(self, Lane lane, Request* request) except -1
     cdef int poll(self, Request* request) except -1
     cdef object error(self)
+
+
+cdef void lock(Progress self) noexcept
+cdef void unlock(Progress self) noexcept nogil
+cdef void hand_over(Progress self) noexcept nogil

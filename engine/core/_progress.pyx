@@ -7,17 +7,20 @@ waits. Whoever stops driving with work left wakes whoever may take over.
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport INT64_MAX
 from libc.stdio cimport fprintf, stderr
 from posix.time cimport nanosleep, timespec
 
-from engine.backends._interface cimport BLOCKED, BROKE, LEFT, LOST_NCCL, MOVED, PRESENT
+from engine.backends._interface cimport BLOCKED, BROKE, LEFT, LOST_NCCL, MOVED, PRESENT, Fate
 from engine.backends._sync cimport (
-    add, bell_arm, bell_ring, bell_sleep, cpu_relax, exchange, load, monotonic_ns, release, sched_yield,
-    store,
+    add, bell_arm, bell_ring, bell_sleep, coarse_ns, cpu_relax, exchange, load, monotonic_ns, release,
+    sched_yield, store,
 )
 from engine.core._lane cimport push
 from engine.core._ordering cimport release_soon
 from engine.core._signature cimport is_unnamed
+
+from threading import get_ident
 
 from engine._errors import EngineError
 from engine.core._messages import loss_error
@@ -35,8 +38,9 @@ cdef enum:
 
 @cython.final
 cdef class Progress:
-    def __cinit__(self, Fabric fabric, on_loss):
-        self.on_loss = on_loss
+    def __cinit__(self, Fabric fabric):
+        self.explain = loss_error
+        self.waiters = {}
         self.fabric = fabric
         self.lanes = []
         cdef bint crowded = fabric.neighbours > fabric.cores  # then a peer may need our core
@@ -70,13 +74,13 @@ cdef class Progress:
         finally:
             unlock(self)
 
-    def remove_lane(self, Lane lane):
-        """No rank may have a request in flight on the lane."""
+    def remove_lane(self, Lane lane, bint unused):
+        """This rank may have no request in flight on the lane. `unused` says that no other rank has."""
         lock(self)
         try:
             self.borrowed_lanes.erase(self.borrowed_lanes.begin() + <int>self.lanes.index(lane))
             self.lanes.remove(lane)
-            lane.close(True)
+            lane.close(unused)
         finally:
             unlock(self)
 
@@ -111,6 +115,15 @@ cdef class Progress:
         for lane in self.lanes:
             lane.close(False)
 
+    def check(self):
+        if load(&self.halted):
+            raise self.error()
+
+    def report(self, Fate fate):
+        """Halt the whole job, for a reason that this rank has found."""
+        with nogil:
+            self.fabric.report(Loss(fate, self.fabric.rank))
+
     def disown(self):
         """In a forked child, which has neither the background thread nor the shared memory."""
         self.loss.fate = PRESENT
@@ -121,19 +134,17 @@ cdef class Progress:
         """Why the engine has halted."""
         if self.reason is not None:
             return EngineError(self.reason)
-        on_loss, self.on_loss = self.on_loss, None
-        if on_loss is not None:
-            on_loss()
         cdef Lane lane
         detail = ""
         if self.loss.fate == LOST_NCCL and self.loss.rank == self.fabric.rank:
             detail = "".join([lane.gpus.failure() for lane in self.lanes])
-        return loss_error(self.loss.fate, self.loss.rank, detail)
+        return self.explain(self.loss.fate, self.loss.rank, detail)
 
     cdef void submit(self, Lane lane, Request* request, bint will_wait) noexcept nogil:
         if load(&self.halted):
             return
         add[int64_t](&self.outstanding, 1)
+        request.since = monotonic_ns() if load(&self.tracing) else coarse_ns()
         push(lane, request)
         if not will_wait:
             if not load(&lane.engaged):
@@ -171,6 +182,7 @@ cdef class Progress:
                     return 0
                 PyErr_CheckSignals()
                 if overdue_at == 0:
+                    self.waiters[get_ident()] = <size_t>request
                     overdue_at = monotonic_ns() + OVERDUE_NS - CHECK_NS
                 elif 0 < overdue_at <= monotonic_ns():
                     overdue_at = -1
@@ -178,6 +190,8 @@ cdef class Progress:
         finally:
             add[int](&self.callers, -1)
             hand_over(self)
+            if overdue_at:
+                self.waiters.pop(get_ident(), None)
 
 
 # The lock
@@ -199,7 +213,7 @@ cdef void unlock(Progress self) noexcept nogil:
     bell_ring(self.fabric.bell)
 
 
-cdef inline void hand_over(Progress self) noexcept nogil:
+cdef void hand_over(Progress self) noexcept nogil:
     if load(&self.outstanding) and not load(&self.halted):
         bell_ring(self.fabric.bell)
         if not load(&self.callers):
@@ -228,8 +242,11 @@ cdef void abort_gpus(Progress self) noexcept nogil:
 
 
 cdef void halt(Progress self, bint aborting) noexcept nogil:
+    cdef PyObject* lane
     if aborting:
         abort_gpus(self)
+    for lane in self.borrowed_lanes:
+        (<Lane>lane).list_pending(&(<Lane>lane).left_pending, INT64_MAX)
     store[int](&self.halted, 1)
     bell_ring(self.fabric.bell)
 

@@ -27,6 +27,7 @@ cdef cppclass Tensor:
     View output  # unused in place
     vector[int64_t] rows  # where they vary: those sent, and on completion those received from each rank
     char* allocated  # where rows vary: the output's memory, for the handle to take over
+    bint has_output  # or the caller has given one, which is left alone unless it has just the right size
 
     int place  # the rest is for those on a GPU, where this is not 0
     void* gpu
@@ -46,6 +47,7 @@ cdef cppclass Request:
     bint awaited  # it is done only when the GPU has finished, for its stream is not known
     vector[Tensor] tensors
     int64_t submitted_at  # joins only: wall-clock time
+    int64_t since  # when it was submitted
     # If set, this is called once the request is done or the engine has halted, with no lock held.
     void (*on_over)(Request*) noexcept nogil
     void* context

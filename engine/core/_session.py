@@ -1,30 +1,23 @@
-"""A running engine: everything between one `init()` and its `shutdown()`."""
+"""The engine between one `init()` and its `shutdown()`, with its process sets."""
 
 import itertools
 import json
 import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from engine._errors import MismatchError, list_ranks, who_has_what
 from engine._settings import Settings
-from engine._threads import start_thread
-from engine.core import _calls, _directory
+from engine.core import _calls, _directory, _inspection
 from engine.core._arrays import NUMPY_ARRAYS
-from engine.core._fabrics import open_fabric
-from engine.core._handles import Port
-from engine.core._lane import Lane
 from engine.core._leaving import finish_deferred, wait_until_settled
+from engine.core._node import Node
 from engine.core._process_set import ProcessSet, global_process_set
-from engine.core._progress import Progress
 from engine.net import _mpi
 from engine.net._placement import Placement
 
 
-class Session:
+class Session(Node):
     def __init__(
         self,
         placement: Placement,
@@ -32,41 +25,28 @@ class Session:
         static_sets: Sequence[ProcessSet],
         on_loss: Callable[[], None],
     ) -> None:
-        self.rank = placement.rank
         self.size = placement.size
         self.sets: dict[int, ProcessSet] = {}
         self.communicator = placement.communicator
-        self.forked = False
-        self._settings = settings
+        self._registrations = 0
         self._changing_sets = threading.RLock()
         self._check_ranks([each for each in static_sets if each.mpi_comm is None])
-        with ExitStack() as undo:
-            with open_fabric(placement, settings, undo) as opened:
-                self._fabric, self._disown = opened.fabric, opened.disown
-                self.topology, self.network = opened.topology, opened.network
-                self._on_one_machine = opened.on_one_machine
-                self.progress = Progress(self._fabric, on_loss)
-                self._start_thread(undo)
-            undo.callback(self._unregister_all)
+        super().__init__(placement, settings, on_loss)
+        with self._undo:
+            self._undo.callback(self._unregister_all)
             global_process_set.ranks = list(range(self.size))
             self._register(global_process_set)
             self.add(static_sets, "init")
-            self._undo = undo.pop_all()
+            self.start_timeline_if_set(global_process_set)
+            self._undo = self._undo.pop_all()
 
     def close(self) -> None:
         try:
-            finish_deferred(self.sets.values(), self._settings.peer_timeout)
-            self._wait_for_gpus(self.sets.values())
+            finish_deferred(self.sets.values(), self.settings.peer_timeout)
+            self.wait_for_gpus(_inspection.lanes(self.progress))
         finally:
-            self._undo.close()
+            super().close()
             wait_until_settled()
-
-    def disown(self) -> None:
-        """In a forked child: leave the parent's engine alone, and keep none of its memory alive."""
-        self.forked = True
-        self.progress.disown()
-        for disown in self._disown:
-            disown()
 
     def add(self, process_sets: Sequence[ProcessSet], call: str) -> None:
         with self._changing_sets:
@@ -85,7 +65,7 @@ class Session:
         with self._changing_sets:
             parts = process_set._parts
             lanes = [part._port.lane for part in parts if part._port is not None]
-            self._wait_for_gpus(parts)
+            self.wait_for_gpus(lanes)
             in_flight = sum(map(self.progress.in_flight, lanes))
             counts = self._agree("remove_process_set", [part.ranks for part in parts], in_flight)
             if busy := [rank for rank, count in enumerate(counts) if count]:
@@ -95,14 +75,7 @@ class Session:
             for part in parts:
                 self._unregister(part)
             for lane in lanes:
-                self.progress.remove_lane(lane)
-
-    def _wait_for_gpus(self, process_sets: Iterable[ProcessSet]) -> None:
-        """For work whose results have been handed out, and which the peers' GPUs need too."""
-        deadline = time.monotonic() + self._settings.peer_timeout
-        for port in (each._port for each in process_sets if each._port is not None):
-            while self.progress.gpus_are_at_work(port.lane) and time.monotonic() < deadline:
-                time.sleep(0.001)
+                self.close_lane(lane, unused=True)
 
     def _ranks_in(self, communicator: Any) -> list[int]:
         job = _mpi.library().COMM_WORLD if self.communicator is None else self.communicator
@@ -111,19 +84,6 @@ class Session:
                 "a process set can be made of a communicator only in a job that mpirun has started"
             )
         return _mpi.ranks_within(communicator, job)
-
-    def _start_thread(self, undo: ExitStack) -> None:
-        attending: Future[None] = Future()
-
-        def serve() -> None:
-            try:
-                self.progress.serve(lambda: attending.set_result(None))
-            except OSError as error:
-                attending.set_exception(error)
-
-        undo.callback(start_thread("engine-progress", serve).join)
-        undo.callback(self.progress.stop)
-        attending.result()
 
     def _check_ranks(self, process_sets: Sequence[ProcessSet]) -> None:
         taken = [list(range(self.size))] + [each.ranks for each in self.sets.values()]
@@ -147,10 +107,9 @@ class Session:
 
     def _register(self, process_set: ProcessSet) -> None:
         ranks = list(process_set.ranks)
-        lane = Lane.open(self._fabric, ranks, self._settings, self._on_one_machine)
-        if lane is not None:
-            self.progress.add_lane(lane)
-            process_set._port = Port(self.progress, lane, ranks)
+        self._registrations += 1
+        if self.rank in ranks:
+            process_set._port = self.open_port(ranks, f"set {self._registrations}")
         process_set.process_set_id = next(number for number in itertools.count() if number not in self.sets)
         process_set._global_rank = self.rank
         self.sets[process_set.process_set_id] = process_set

@@ -21,6 +21,11 @@ cdef enum:
     ANY_TURN = 0x7E  # in the cache, followed by the signature
 
 
+# A call that is carried out as another collective: an allreduce, two alltoalls and a broadcast.
+cdef enum:
+    ITSELF, TO_REDUCE, TO_GATHER, TO_SCATTER, TO_SEND
+
+
 cdef struct Head:  # has no padding, so equal heads have equal bytes
     uint8_t kind
     uint8_t grouped
@@ -29,6 +34,7 @@ cdef struct Head:  # has no padding, so equal heads have equal bytes
     int32_t root  # global
     double prescale
     double postscale
+    int64_t purpose
 
 
 cdef struct Extent:
@@ -49,6 +55,11 @@ ctypedef shared_ptr[Signature] SignaturePtr
 
 cdef inline bint rows_vary(int kind) noexcept nogil:
     return kind == <int>ALLGATHER or kind == <int>ALLTOALL
+
+
+cdef inline const Head* head_of(const string& signature) noexcept nogil:
+    """NULL for a join."""
+    return <const Head*>NULL if signature.empty() else <const Head*>signature.c_str()
 
 
 cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:

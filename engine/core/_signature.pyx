@@ -47,11 +47,14 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
     memcpy(&signature.head, encoded, sizeof(Head))
     if signature.head.kind > <int>BARRIER or signature.head.op > <int>PRODUCT:
         malformed()
+    if not 0 <= signature.head.purpose <= <int64_t>TO_SEND:
+        malformed()
 
     cdef const int64_t* words = <const int64_t*>(signature.encoded.data() + sizeof(Head))
     cdef const int64_t* end = <const int64_t*>(signature.encoded.data() + length)
     cdef Extent extent
     cdef DType dtype
+    cdef int64_t bytes = 0
     cdef int i
     while words < end:
         if end - words < 2 or not 0 <= words[1] <= end - words - 2:
@@ -65,6 +68,8 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
         for i in range(1, words[1]):
             if words[2 + i] < 0 or multiply_overflows(extent.row_bytes, words[2 + i], &extent.row_bytes):
                 malformed()
+        if multiply_overflows(extent.row_bytes, extent.rows, &bytes):
+            malformed()
         signature.tensors.push_back(extent)
         words += 2 + words[1]
     return 0
@@ -82,5 +87,5 @@ cdef dict fields_of(const Signature* signature):
     return {
         "kind": head.kind, "grouped": bool(head.grouped), "op": OPS[head.op], "root": head.root,
         "prescale": head.prescale, "postscale": head.postscale, "tensors": tensors,
-        "no_input": bool(head.no_input),
+        "no_input": bool(head.no_input), "purpose": head.purpose,
     }

@@ -9,13 +9,6 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t send(int descriptor, const void* data, size_t bytes, int flags)
 
 
-cdef extern from *:
-    """
-    static void clear_errno() { errno = 0; }
-    """
-    void clear_errno()
-
-
 cdef inline int64_t outcome(int64_t result) noexcept nogil:
     if result > 0:
         return result

@@ -56,6 +56,10 @@ class Hosts(ExitStack):
     def bytes_sent(self, host, interface):
         return int(self.run(host, "cat", f"/sys/class/net/{interface}/statistics/tx_bytes"))
 
+    def cut(self, host):
+        """At the switch, so that packets just vanish."""
+        self._configure("switch", [f"link set {name}-{host} nomaster" for name in NETWORKS])
+
     def limit_rate(self, rate):
         for host in range(self._count):
             self.run(

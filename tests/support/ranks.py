@@ -91,6 +91,15 @@ class Job:
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps(function))
 
+    def wait_for(self, ranks, timeout):
+        """Whether those ranks have finished what was started. Their results stay to be read."""
+        return all(self._pipes[rank].poll(timeout) for rank in ranks)
+
+    def outcome(self, rank):
+        succeeded, value = cloudpickle.loads(self._pipes[rank].recv_bytes())
+        assert succeeded, value
+        return value
+
     def results(self, timeout=90, may_die=False):
         outcomes = {}
         deadline = time.monotonic() + timeout

@@ -26,15 +26,16 @@ cdef cppclass Link:
 
 cdef class TcpNetwork(Network):
     cdef object make_group
-    cdef list wires  # by number
+    cdef dict wires  # by number; None once closed
     cdef vector[int] fates  # by rank
     cdef int poller
     cdef int stopper
-    cdef readonly int requests  # readable when a wire wants a link, or there is a loss to spread
+    cdef readonly int requests  # readable when a wire wants a link
 
 
 cdef class TcpWire(Wire):
     cdef TcpNetwork network
+    cdef int64_t number
     cdef list ranks
     cdef vector[int] global_ranks  # the same, for use without the GIL
     cdef int rank  # within the set

@@ -4,68 +4,45 @@ Python code, in the switchboard's thread, connects and authenticates. All traffi
 """
 
 cimport cython
-from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EINTR, errno
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from engine.backends._interface cimport LEFT, PRESENT, UNREACHABLE, Fabric, Fate, Loss
+from engine.backends._epoll cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLONESHOT, EPOLLOUT,
+    checked, epoll_create1, epoll_event, epoll_wait, eventfd, eventfd_read, eventfd_write, set_interest,
+)
+from engine.backends._interface cimport LEFT, PRESENT, UNREACHABLE, Fate, Loss
 from engine.backends._sync cimport bell_ring, exchange, load, monotonic_ns, store
+from engine.backends.network._control cimport Control
 from engine.backends.network._wire cimport Group
 from engine.net._socket cimport Socket
 
 import os
 
 
-cdef extern from "<sys/epoll.h>" nogil:
-    union epoll_data:
-        int fd
-    struct epoll_event:
-        uint32_t events
-        epoll_data data
-    int EPOLLIN, EPOLLOUT, EPOLLONESHOT, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_MOD
-    int epoll_create1(int flags)
-    int epoll_ctl(int poller, int operation, int descriptor, epoll_event* event)
-    int epoll_wait(int poller, epoll_event* events, int count, int timeout)
-
-
-cdef extern from "<sys/eventfd.h>" nogil:
-    int EFD_CLOEXEC, EFD_NONBLOCK
-    int eventfd(unsigned int start, int flags)
-    int eventfd_read(int descriptor, uint64_t* value)
-    int eventfd_write(int descriptor, uint64_t value)
-
-
 cdef enum:
     SMALL_BYTES = 16384  # transfers below this share a system call
 
 
-cdef int64_t VERDICT_NS = 5_000_000_000  # for the switchboard to learn why a connection has ended
-
-
-cdef int checked(int result) except -1:
-    if result < 0:
-        PyErr_SetFromErrno(OSError)
-    return result
+cdef int64_t VERDICT_NS = 5_000_000_000  # for the control line to show why a connection has ended
 
 
 cdef int poll_for(TcpNetwork network, int operation, int descriptor, int events) noexcept nogil:
-    cdef epoll_event event
-    event.events = events | EPOLLONESHOT
-    event.data.fd = descriptor
-    return epoll_ctl(network.poller, operation, descriptor, &event)
+    return set_interest(network.poller, operation, descriptor, events | EPOLLONESHOT, descriptor)
 
 
 @cython.final
 cdef class TcpNetwork(Network):
     """Its `def` methods are for the switchboard."""
 
-    def __cinit__(self, Fabric host, int size, make_group):
+    def __cinit__(self, Control control, make_group):
         self.poller = self.stopper = self.requests = -1
-        self.host = host
+        self.control = control
+        self.host = control.host
         self.make_group = make_group
-        self.wires = []
-        self.fates.resize(size)
+        self.wires = {}
+        self.fates.resize(control.board.size)
         self.poller = checked(epoll_create1(EPOLL_CLOEXEC))
         self.stopper = checked(eventfd(0, EFD_CLOEXEC))
         self.requests = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
@@ -76,7 +53,7 @@ cdef class TcpNetwork(Network):
         for descriptor in (self.poller, self.stopper, self.requests):
             os.close(descriptor)
         self.poller = self.stopper = self.requests = -1
-        self.wires = []
+        self.wires = {}
 
     def ring_on_traffic(self):
         """A thread's life. Whoever waits sleeps on the bell, which a socket cannot ring."""
@@ -92,14 +69,10 @@ cdef class TcpNetwork(Network):
     def stop_ringing(self):
         eventfd_write(self.stopper, 1)
 
-    cdef Wire connect(self, list ranks):
-        cdef TcpWire wire = TcpWire(self, ranks) if self.host.rank in ranks else None
-        self.wires.append(wire)
+    cdef Wire connect(self, list ranks, int64_t number, bint is_pair):
+        self.wires[number] = TcpWire(self, ranks, number)
         eventfd_write(self.requests, 1)  # a peer may have connected already
-        return wire
-
-    cdef void spread_loss(self) noexcept nogil:
-        eventfd_write(self.requests, 1)
+        return self.wires[number]
 
     def take_requests(self):
         """The (wire, rank) of each link that has been wanted since the last call."""
@@ -108,15 +81,15 @@ cdef class TcpNetwork(Network):
         eventfd_read(self.requests, &count)
         return [
             (number, wire.ranks[member])
-            for number, wire in enumerate(self.wires) if wire is not None
+            for number, wire in self.wires.items() if wire is not None
             for member in range(wire.wanted.size()) if exchange[int](&wire.wanted[member], False)
         ]
 
-    def attach(self, int number, int rank, Socket socket):
+    def attach(self, int64_t number, int rank, Socket socket):
         """Returns False if this rank has yet to make that wire."""
-        if number >= len(self.wires):
+        if number not in self.wires:
             return False
-        cdef TcpWire wire = self.wires[number] if number >= 0 else None
+        cdef TcpWire wire = self.wires[number]
         if wire is None or rank in wire.sockets or rank not in wire.ranks:
             socket.close()
             return True
@@ -132,18 +105,11 @@ cdef class TcpNetwork(Network):
             store[int](&self.fates[rank], fate)
         bell_ring(self.host.bell)
 
-    def report(self, int rank, Fate fate):
-        self.host.report(Loss(fate, rank))
-
-    def loss(self):
-        """(rank, fate), or None."""
-        cdef Loss loss = self.host.loss()
-        return None if loss.fate == PRESENT else (loss.rank, loss.fate)
-
 
 @cython.final
 cdef class TcpWire(Wire):
-    def __cinit__(self, TcpNetwork network, list ranks):
+    def __cinit__(self, TcpNetwork network, list ranks, int64_t number):
+        self.number = number
         self.network = network
         self.ranks = ranks
         self.rank = ranks.index(network.host.rank)
@@ -218,7 +184,7 @@ cdef class TcpWire(Wire):
     cdef int close(self, bint unused, object buffers) except -1:
         for socket in self.sockets.values():
             socket.close()
-        self.network.wires[self.network.wires.index(self)] = None
+        self.network.wires[self.number] = None
         return 0
 
 

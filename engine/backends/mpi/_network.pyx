@@ -1,53 +1,20 @@
-"""Wires over MPI's non-blocking calls, which are found at run time in the library that mpi4py uses.
-
-A handle is an int in MPICH and a pointer in Open MPI. As an argument either fits a machine word, and as
-a result either fits a word that was zeroed.
-"""
+"""Wires over MPI's non-blocking calls."""
 
 cimport cython
-from libc.stdint cimport int64_t, intptr_t, uintptr_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport malloc
 from libcpp.vector cimport vector
-from posix.dlfcn cimport dlopen, dlsym
 
 from engine.backends._interface cimport LEFT, PRESENT, Fabric, Fate, Loss
 from engine.backends._reduction cimport FLOAT32, Reduction
+from engine.backends.mpi._api cimport (
+    DATA_TAG, FAREWELL_TAG, Handle, Status, api, cancel, check, handle_of, load, still_in_use,
+)
+from engine.backends.network._control cimport Control
+from engine.backends.network._pair cimport PairGroup
 from engine.backends.network._wire cimport Group, Network, Wire
 
-import os
-
 from engine.net._mpi import among
-
-
-ctypedef intptr_t Handle
-
-
-cdef struct Status:  # larger than any library's
-    int64_t[16] words
-
-
-cdef struct Api:
-    int (*isend)(const void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
-    int (*irecv)(void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
-    int (*iallgatherv)(
-        const void*, int, Handle, void*, const int*, const int*, Handle, Handle, Handle*
-    ) noexcept nogil
-    int (*ialltoallv)(
-        const void*, const int*, const int*, Handle, void*, const int*, const int*, Handle, Handle, Handle*
-    ) noexcept nogil
-    int (*ibcast)(void*, int, Handle, int, Handle, Handle*) noexcept nogil
-    int (*iallreduce)(const void*, void*, int, Handle, Handle, Handle, Handle*) noexcept nogil
-    int (*test)(Handle*, int*, Status*) noexcept nogil
-    int (*cancel)(Handle*) noexcept nogil
-    int (*wait)(Handle*, Status*) noexcept nogil
-    int (*request_free)(Handle*) noexcept nogil
-    Handle byte, float32, float64, sum
-    const void* in_place
-    int any_source
-
-
-cdef enum:
-    DATA_TAG, FAREWELL_TAG
 
 
 # What a rank tells the members of each of its sets when it shuts down.
@@ -62,62 +29,20 @@ cdef struct Transfer:
     bint is_receive
 
 
-cdef Api api
-cdef list still_in_use = []  # by MPI, since a collective cannot be cancelled
-
-
-cdef void* find(void* library, const char* name) except NULL:
-    cdef void* function = dlsym(library, name)
-    if function == NULL:
-        raise ValueError(f"the MPI library has no {name.decode()}; it must implement MPI 3")
-    return function
-
-
-cdef Handle handle_of(thing) except? -1:
-    return <Handle><uintptr_t>thing.handle
-
-
-cdef int load(MPI) except -1:
-    cdef void* library = dlopen(os.fsencode(MPI.__file__), os.RTLD_NOW | os.RTLD_NOLOAD)
-    (<void**>&api.isend)[0] = find(library, "MPI_Isend")
-    (<void**>&api.irecv)[0] = find(library, "MPI_Irecv")
-    (<void**>&api.iallgatherv)[0] = find(library, "MPI_Iallgatherv")
-    (<void**>&api.ialltoallv)[0] = find(library, "MPI_Ialltoallv")
-    (<void**>&api.ibcast)[0] = find(library, "MPI_Ibcast")
-    (<void**>&api.iallreduce)[0] = find(library, "MPI_Iallreduce")
-    (<void**>&api.test)[0] = find(library, "MPI_Test")
-    (<void**>&api.cancel)[0] = find(library, "MPI_Cancel")
-    (<void**>&api.wait)[0] = find(library, "MPI_Wait")
-    (<void**>&api.request_free)[0] = find(library, "MPI_Request_free")
-    api.byte, api.sum = handle_of(MPI.BYTE), handle_of(MPI.SUM)
-    api.float32, api.float64 = handle_of(MPI.FLOAT), handle_of(MPI.DOUBLE)
-    api.in_place = <void*><uintptr_t>(int(MPI.IN_PLACE) & <uintptr_t>-1)
-    api.any_source = MPI.ANY_SOURCE
-    return 0
-
-
-cdef int fail(int code) except -1 with gil:
-    from mpi4py import MPI
-    raise MPI.Exception(code)
-
-
-cdef inline int check(int code) except -1 nogil:
-    """A function that has a Python variable takes the GIL on every call, so that is left to `fail`."""
-    return fail(code) if code else 0
-
-
 @cython.final
 cdef class MpiNetwork(Network):
     cdef object communicator
 
-    def __cinit__(self, Fabric host, MPI, communicator):
+    def __cinit__(self, Control control, MPI, communicator):
+        """It keeps the communicator for good: a later one with its context could hear stale messages."""
         load(MPI)
-        self.host = host
+        self.control = control
+        self.host = control.host
         self.communicator = communicator
         self.must_poll = True
 
-    cdef Wire connect(self, list ranks):
-        return MpiWire(self.host, self.communicator, ranks) if self.host.rank in ranks else None
+    cdef Wire connect(self, list ranks, int64_t number, bint is_pair):
+        return MpiWire(self.host, self.communicator, ranks, is_pair)
 
 
 @cython.final
@@ -128,26 +53,29 @@ cdef class MpiWire(Wire):
     cdef list communicators  # its own, and then its groups'
     cdef Handle communicator
     cdef int rank
-    cdef int size
+    cdef vector[int] members  # their numbers in the communicator
+    cdef bint is_pair  # then that is the job's, since making one would wait for the peer
     cdef vector[Transfer] transfers
     cdef Farewell heard
     cdef Handle hearing
     cdef Farewell earliest
 
-    def __cinit__(self, Fabric host, parent, list ranks):
+    def __cinit__(self, Fabric host, parent, list ranks, bint is_pair):
         self.host = host
-        self.communicators = [among(parent, ranks)]
+        self.communicators = [parent if is_pair else among(parent, ranks)]
         self.communicator = handle_of(self.communicators[0])
         self.rank = ranks.index(host.rank)
-        self.size = len(ranks)
+        self.members = ranks if is_pair else list(range(len(ranks)))
+        self.is_pair = is_pair
         check(listen(self))
 
     cdef int send(self, int peer, const char* data, int64_t bytes, int* done) except -1 nogil:
-        return check(api.isend(data, bytes, api.byte, peer, DATA_TAG, self.communicator, track(self, done)))
+        cdef Handle* request = track(self, done)
+        return check(api.isend(data, bytes, api.byte, self.members[peer], DATA_TAG, self.communicator, request))
 
     cdef int receive(self, int peer, char* data, int64_t bytes, int* done) except -1 nogil:
         cdef Handle* request = track(self, done, True)
-        return check(api.irecv(data, bytes, api.byte, peer, DATA_TAG, self.communicator, request))
+        return check(api.irecv(data, bytes, api.byte, self.members[peer], DATA_TAG, self.communicator, request))
 
     cdef int pump(self) except -1 nogil:
         cdef size_t before = self.transfers.size(), kept = 0, i
@@ -176,7 +104,9 @@ cdef class MpiWire(Wire):
         return self.earliest.loss if self.earliest.steps <= self.steps else Loss(PRESENT, 0)
 
     cdef Group group(self, list members):
-        if len(members) < self.size:
+        if self.is_pair:
+            return PairGroup(self, self.rank)
+        if len(members) < <int>self.members.size():
             self.communicators.append(among(self.communicators[0], members))
         return MpiGroup(self, self.communicators[-1], members)
 
@@ -203,16 +133,10 @@ cdef Handle* track(MpiWire self, int* done, bint is_receive=False) except NULL n
 
 
 cdef int listen(MpiWire self) noexcept nogil:
+    cdef int source = self.members[1 - self.rank] if self.is_pair else api.any_source
     return api.irecv(
-        &self.heard, sizeof(Farewell), api.byte, api.any_source, FAREWELL_TAG, self.communicator,
-        &self.hearing,
+        &self.heard, sizeof(Farewell), api.byte, source, FAREWELL_TAG, self.communicator, &self.hearing
     )
-
-
-cdef void cancel(Handle request) noexcept nogil:
-    cdef Status status
-    if api.cancel(&request) == 0:
-        api.wait(&request, &status)
 
 
 cdef int say_farewell(MpiWire self) except -1:
@@ -225,9 +149,9 @@ cdef int say_farewell(MpiWire self) except -1:
     farewell.loss = self.host.loss()
     if farewell.loss.fate == PRESENT:
         farewell.loss = Loss(<Fate>LEFT, self.host.rank)
-    for peer in range(self.size):
+    for peer in self.members:
         request = 0
-        if peer != self.rank and not api.isend(
+        if peer != self.members[self.rank] and not api.isend(
             farewell, sizeof(Farewell), api.byte, peer, FAREWELL_TAG, self.communicator, &request
         ):
             api.request_free(&request)

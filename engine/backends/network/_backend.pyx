@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from engine.backends._interface cimport (
-    BLOCKED, DONE, MOVED, PRESENT, Backend, Fabric, Loss, Message, Operation,
+    BLOCKED, DONE, MOVED, PRESENT, Backend, Fabric, Loss, Message, Operation, Tuning, doubled,
 )
 from engine.backends.network._flat cimport Flat
 from engine.backends.network._host cimport Host
@@ -24,6 +24,7 @@ cdef class NetworkBackend(Backend):
     cdef Flat everyone
     cdef Host host  # this and the next are None if every host has one member
     cdef Levels levels
+    cdef int64_t usual_chunk
     cdef int64_t posted_bytes
     cdef Operation* operation
 
@@ -56,6 +57,14 @@ cdef class NetworkBackend(Backend):
             return MOVED if self.wire.moved else BLOCKED
         self.wire.steps += 1
         return DONE
+
+    cdef void tune(self, Tuning tuning) noexcept nogil:
+        """The second algorithm reduces in order, and does not use the library's sum."""
+        self.everyone.chunk = doubled(self.usual_chunk, tuning.doublings)
+        self.everyone.shuns_library = tuning.algorithm
+        if self.levels is not None and self.levels.rail is not None:
+            self.levels.rail.chunk = self.everyone.chunk
+            self.levels.rail.shuns_library = tuning.algorithm
 
     cdef Loss deserter(self) noexcept nogil:
         cdef Loss loss = self.wire.deserter()
@@ -114,22 +123,21 @@ cdef class NetworkFabric(Fabric):
         self.neighbours = self.host.neighbours
         self.cores = self.host.cores
         self.bell = self.host.bell
+        self.board = self.host.board
         self.must_poll = network.must_poll
 
-    cpdef Backend connect(self, list ranks, int64_t message_limit):
+    cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef dict by_host = {}
         for member, rank in enumerate(ranks):
             by_host.setdefault(self.hosts[rank], []).append(member)
-        nearby = [ranks[member] for member in by_host.get(self.hosts[self.rank], [])]
+        nearby = [ranks[member] for member in by_host[self.hosts[self.rank]]]
         cdef bint has_levels = len(by_host) < len(ranks)
         cdef Backend inside = None
-        if nearby and (has_levels or len(by_host) == 1):
-            inside = self.host.connect(nearby, message_limit)
+        if has_levels or len(by_host) == 1:
+            inside = self.host.connect(nearby, message_limit, number, is_pair)
         if len(by_host) == 1:
             return inside
-        cdef Wire wire = self.network.connect(ranks)
-        if wire is None:
-            return None
+        cdef Wire wire = self.network.connect(ranks, number, is_pair)
 
         cdef list hosts = list(by_host.values())
         cdef int own_host = list(by_host).index(self.hosts[self.rank])
@@ -138,6 +146,8 @@ cdef class NetworkFabric(Fabric):
         backend.size = len(ranks)
         backend.message_limit = message_limit
         backend.wire = wire
+        backend.usual_chunk = self.chunk_bytes
+        backend.algorithms = 2 if len(hosts) > 2 and not self.deterministic else 1
         backend.everyone = self.flat(wire, list(range(len(ranks))))
         if has_levels:
             backend.forbids_payloads = self.deterministic
@@ -161,6 +171,16 @@ cdef class NetworkFabric(Fabric):
         return self.host.loss()
 
     cdef Loss report(self, Loss loss) noexcept nogil:
-        loss = self.host.report(loss)
-        self.network.spread_loss()
-        return loss
+        return self.network.control.report(loss)
+
+    cdef int patrol(self, int64_t elapsed_ns, int64_t timeout_ns) except -1 nogil:
+        self.host.patrol(elapsed_ns, timeout_ns)
+        self.network.control.patrol(elapsed_ns, timeout_ns)
+        return 0
+
+    cdef int rest(self, int64_t ns) except -1 nogil:
+        self.network.control.rest(ns)
+        return 0
+
+    cdef void dismiss(self) noexcept nogil:
+        self.network.control.dismiss()

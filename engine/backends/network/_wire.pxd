@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 from engine.backends._fiber cimport Fiber
 from engine.backends._interface cimport Fabric, Loss
 from engine.backends._reduction cimport Reduction
+from engine.backends.network._control cimport Control
 
 
 cdef class Group:
@@ -38,7 +39,7 @@ cdef class Wire:
 
 cdef class Network:
     cdef Fabric host
+    cdef Control control
     cdef bint must_poll
 
-    cdef Wire connect(self, list ranks)
-    cdef void spread_loss(self) noexcept nogil
+    cdef Wire connect(self, list ranks, int64_t number, bint is_pair)

@@ -77,9 +77,6 @@ cdef class Wire:
 cdef class Network:
     """All ranks of the job. `host` is the fabric of this rank's host, which keeps the first loss."""
 
-    cdef Wire connect(self, list ranks):
-        """Every rank calls this for every set that spans hosts, in one order. Others get None."""
+    cdef Wire connect(self, list ranks, int64_t number, bint is_pair):
+        """As `Fabric.connect`, for ranks that span hosts."""
         raise NotImplementedError
-
-    cdef void spread_loss(self) noexcept nogil:
-        """Pass the host's loss on to other hosts."""

@@ -140,11 +140,11 @@ cdef void read_by_shares(Transfer* t) noexcept nogil:
 cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
     """Set up the transfer, from nothing but what all ranks agree on."""
     cdef int size = t.channel.size
-    cdef int64_t longest = operation.longest, share = t.channel.area_bytes // size // LINE * LINE
+    cdef int64_t longest = operation.longest, share = t.room // size // LINE * LINE
     cdef int late_steps = 0
     t.operation = operation
     t.index = 0
-    t.chunk = t.channel.area_bytes
+    t.chunk = t.room
     if operation.kind == BROADCAST:
         t.write, t.read = write_broadcast, read_broadcast
     elif operation.kind == ALLGATHER:
@@ -155,7 +155,7 @@ cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
             t.chunk = share
     elif size <= 2:
         t.write, t.read = write_first_chunk, read_all
-    elif longest * (size - 2) <= READ_ALL_EXTRA_BYTES:
+    elif t.algorithm == READING_ALL or t.algorithm == BY_SIZE and longest * (size - 2) <= READ_ALL_EXTRA_BYTES:
         t.write, t.read = write_chunk, read_all
     else:
         t.write, t.read = write_by_shares, read_by_shares

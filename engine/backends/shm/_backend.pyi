@@ -1,8 +1,16 @@
 from io import FileIO
 
+from engine._settings import Settings
 from engine.backends._interface import Fabric
 
 class ShmFabric(Fabric):
     def __init__(
-        self, file: FileIO, rank: int, ranks: list[int], neighbours: int, cores: int, chunk_bytes: int
+        self,
+        file: FileIO,
+        rank: int,
+        job_size: int,
+        ranks: list[int],
+        neighbours: int,
+        cores: int,
+        settings: Settings,
     ) -> None: ...

@@ -1,14 +1,18 @@
 """The back-end interface over one shared memory file."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
 from engine.backends._interface cimport (
-    BLOCKED, DONE, LEFT, MOVED, PRESENT, Backend, Fabric, Loss, Message, Operation,
+    BLOCKED, DONE, LEFT, MOST_DOUBLINGS, MOVED, PRESENT, Backend, Fabric, Loss, Message, Operation, Tuning,
+    doubled,
 )
-from engine.backends.shm._algorithms cimport Transfer, choose_algorithm
+from engine.backends._sync cimport add, bell_arm, bell_ring, bell_sleep, load, store
+from engine.backends.shm._algorithms cimport ALGORITHMS, Transfer, choose_algorithm
+from engine.backends.shm._board cimport Board, board_bytes
 from engine.backends.shm._channel cimport Channel, Mailbox, all_published, has_published, mailbox, publish
 from engine.backends.shm._mapping cimport Mapping, round_up, whole_pages
+from engine.backends.shm._plots cimport Plot, Plots, claim_plot
 from engine.backends.shm._roster cimport Roster, roster_bytes
 
 
@@ -25,12 +29,19 @@ cdef int64_t area_bytes(int size, bint crowded, int64_t chosen) noexcept:
     if crowded:
         bytes = max(bytes, USUAL_TOTAL_BYTES // (2 * size))
     bytes = chosen or min(bytes, MOST_TOTAL_BYTES // (2 * size))
+    return whole_lines(bytes, size)
+
+
+cdef inline int64_t whole_lines(int64_t bytes, int size) noexcept nogil:
     return round_up(max(bytes, 64 * size), 64)
 
 
 cdef class ShmBackend(Backend):
     cdef Roster roster
     cdef Mapping mapping
+    cdef Mapping plots
+    cdef Plot* plot  # in there
+    cdef int64_t usual_room
     cdef vector[int] ranks
     cdef Channel channel
     cdef Transfer transfer
@@ -84,6 +95,11 @@ cdef class ShmBackend(Backend):
         transfer.index += 1
         return DONE if transfer.index == transfer.steps else MOVED
 
+    cdef void tune(self, Tuning tuning) noexcept nogil:
+        cdef int64_t room = whole_lines(doubled(self.usual_room, tuning.doublings), self.size)
+        self.transfer.room = min(room, self.channel.area_bytes)
+        self.transfer.algorithm = tuning.algorithm
+
     cdef Loss deserter(self) noexcept nogil:
         cdef int rank
         for rank in range(self.size):
@@ -93,43 +109,55 @@ cdef class ShmBackend(Backend):
         return Loss(PRESENT, 0)
 
     cdef int close(self, bint unused) except -1:
-        if unused:
+        if self.mapping.data != NULL and (unused or add[int64_t](&self.plot.members_gone, 1) == self.size):
             self.mapping.discard()
         self.mapping.unmap()
         return 0
 
 
 cdef class ShmFabric(Fabric):
-    """The ranks of one host. Their file holds the roster, and then a channel for each set in turn."""
+    """The ranks of one host. Their file holds the board, the roster, the table of plots, and the plots."""
 
     cdef Roster roster
+    cdef Mapping plots
     cdef object file
-    cdef int64_t used
+    cdef int64_t first_plot
     cdef int64_t chunk_bytes
+    cdef int doublings  # that areas have room for
+    cdef uint32_t rest_bell
+    cdef int dismissed
 
-    def __cinit__(self, file, int rank, list ranks, int neighbours, int cores, int64_t chunk_bytes):
+    def __cinit__(self, file, int rank, int job_size, list ranks, int neighbours, int cores, settings):
         self.file = file
         self.rank = rank
         self.size = len(ranks)
         self.neighbours = neighbours
         self.cores = cores
-        self.chunk_bytes = chunk_bytes
-        self.used = roster_bytes(self.size)
-        self.roster = Roster(Mapping(file.fileno(), 0, self.used), rank, ranks)
+        self.chunk_bytes = settings.chunk_bytes
+        self.doublings = MOST_DOUBLINGS if settings.autotune and not settings.chunk_bytes else 0
+        self.board = Board(file.fileno(), job_size)
+        cdef int64_t roster_at = board_bytes(job_size), plots_at = roster_at + roster_bytes(self.size)
+        self.roster = Roster(Mapping(file.fileno(), roster_at, plots_at - roster_at), rank, ranks)
+        self.plots = Mapping(file.fileno(), plots_at, sizeof(Plots))
+        self.first_plot = plots_at + whole_pages(sizeof(Plots))
         self.bell = self.roster.bell(rank)
 
-    cpdef Backend connect(self, list ranks, int64_t message_limit):
+    cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef int size = len(ranks)
         cdef int64_t mailbox_bytes = round_up(sizeof(Mailbox) + message_limit, 128)
-        cdef int64_t area = area_bytes(size, self.neighbours > self.cores, self.chunk_bytes)
-        cdef int64_t offset = self.used
-        self.used += whole_pages(2 * size * (area + mailbox_bytes))
-        if self.rank not in ranks:
-            return None
+        cdef int64_t room = area_bytes(size, self.neighbours > self.cores, self.chunk_bytes)
+        if is_pair and not self.chunk_bytes:  # a rank may have many
+            room = area_bytes(size, False, 0)
+        cdef int64_t area = doubled(room, self.doublings)
+        cdef int64_t bytes = whole_pages(2 * size * (area + mailbox_bytes))
 
         cdef ShmBackend backend = ShmBackend()
         backend.roster = self.roster
-        backend.mapping = Mapping(self.file.fileno(), offset, self.used - offset)
+        backend.plots = self.plots
+        backend.plot = claim_plot(<Plots*>self.plots.data, number, bytes)
+        backend.mapping = Mapping(self.file.fileno(), self.first_plot + load(&backend.plot.end) - bytes, bytes)
+        backend.usual_room = backend.transfer.room = room
+        backend.algorithms = ALGORITHMS if size > 2 else 1
         backend.ranks = ranks
         backend.rank = backend.channel.rank = ranks.index(self.rank)
         backend.size = backend.channel.size = size
@@ -155,3 +183,17 @@ cdef class ShmFabric(Fabric):
 
     cdef Loss report(self, Loss loss) noexcept nogil:
         return self.roster.report(loss)
+
+    cdef int patrol(self, int64_t elapsed_ns, int64_t timeout_ns) except -1 nogil:
+        self.roster.patrol(elapsed_ns, timeout_ns)
+        return 0
+
+    cdef int rest(self, int64_t ns) except -1 nogil:
+        cdef uint32_t ticket = bell_arm(&self.rest_bell)
+        if not load(&self.dismissed):
+            bell_sleep(&self.rest_bell, ticket, ns)
+        return 0
+
+    cdef void dismiss(self) noexcept nogil:
+        store[int](&self.dismissed, True)
+        bell_ring(&self.rest_bell)

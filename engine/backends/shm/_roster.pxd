@@ -9,6 +9,8 @@ cdef class Roster:
     cdef Mapping mapping
     cdef int rank  # like all ranks here, global
     cdef vector[int] ranks  # of the host, in order
+    cdef vector[uint32_t] beats  # in that order, at the last patrol
+    cdef vector[int64_t] silent_ns
 
     cdef uint32_t* bell(self, int rank) noexcept nogil
     cdef bint has_left(self, int rank) noexcept nogil
@@ -16,6 +18,7 @@ cdef class Roster:
     cdef void leave(self) noexcept nogil
     cdef Loss loss(self) noexcept nogil
     cdef Loss report(self, Loss loss) noexcept nogil
+    cdef void patrol(self, int64_t elapsed_ns, int64_t timeout_ns) noexcept nogil
     cdef void ring_all(self) noexcept nogil
 
 

@@ -1,13 +1,14 @@
 """Which ranks of the host are still there, and the bells that wake them.
 
 Each rank holds a robust mutex while it is present. When it dies the kernel marks the mutex. Unlike
-a socket, no forked child keeps that open, and unlike a process id it cannot be reused.
+a socket, no forked child keeps that open, and unlike a process id it cannot be reused. A rank that is
+frozen still holds it, but no longer counts its beats.
 """
 
 from libcpp.algorithm cimport lower_bound
 
-from engine.backends._interface cimport DIED, PRESENT, Fate
-from engine.backends._sync cimport bell_ring, load, replace, store
+from engine.backends._interface cimport DIED, PRESENT, SILENT, Fate
+from engine.backends._sync cimport add, bell_ring, load, replace, store
 from engine.backends.shm._mapping cimport whole_pages
 
 
@@ -41,6 +42,7 @@ cdef struct Seat:
     uint32_t bell
     char[124] padding  # peers read the bell at every step; keep other writes off its cache lines
     int left
+    uint32_t beats
     pthread_mutex_t life
 
 
@@ -63,6 +65,8 @@ cdef class Roster:
         self.mapping = mapping
         self.rank = rank
         self.ranks = ranks
+        self.beats.resize(len(ranks))
+        self.silent_ns.resize(len(ranks))
 
     cdef uint32_t* bell(self, int rank) noexcept nogil:
         return &seat(self, rank).bell
@@ -113,6 +117,18 @@ cdef class Roster:
         if replace[int](<int*>self.mapping.data, <int>PRESENT, loss.rank * FATES + <int>loss.fate):
             self.ring_all()
         return first_loss(self)
+
+    cdef void patrol(self, int64_t elapsed_ns, int64_t timeout_ns) noexcept nogil:
+        cdef uint32_t beats
+        cdef size_t i
+        add[uint32_t](&seat(self, self.rank).beats, 1)
+        self.loss()
+        for i in range(self.ranks.size()):
+            beats = load(&seat(self, self.ranks[i]).beats)
+            self.silent_ns[i] = self.silent_ns[i] + elapsed_ns if beats == self.beats[i] else 0
+            self.beats[i] = beats
+            if self.silent_ns[i] >= timeout_ns and not self.has_left(self.ranks[i]):
+                self.report(Loss(SILENT, self.ranks[i]))
 
     cdef void ring_all(self) noexcept nogil:
         cdef int rank

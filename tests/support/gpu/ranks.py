@@ -12,6 +12,7 @@ from support.gpu import arrays, driver, toolkit
 from support.ranks import Job
 
 REAL = "TESTS_ON_REAL_GPU" in os.environ  # then all ranks share GPU 0, and NCCL takes them for several hosts
+_CALLS = "(all)?(reduce|gather)|alltoall|broadcast|(reduce)?scatter|send|recv"
 
 
 class GpuJob(Job):
@@ -78,7 +79,7 @@ def _patch_engine():
         return result
 
     for name in dir(engine):
-        if re.fullmatch("(grouped_)?(all(reduce|gather|toall)|broadcast|reducescatter)(_async)?_?", name):
+        if re.fullmatch(f"(grouped_)?({_CALLS})(_async)?_?", name):
             setattr(engine, name, functools.partial(patched, name, getattr(engine, name)))
     synchronize = engine.synchronize
     engine.synchronize = lambda handle: pending.pop(handle)(synchronize(handle))

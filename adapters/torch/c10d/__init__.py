@@ -1,0 +1,1 @@
+"""The torch.distributed back end. All of it is private."""

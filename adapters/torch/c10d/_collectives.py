@@ -1,0 +1,217 @@
+"""torch.distributed's collectives as the engine's requests. Ranks agree on element counts, not on shapes.
+
+Each function returns a *start*: the call's result or handle, and what is left to do with the result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp  # type: ignore[attr-defined]
+
+from engine._errors import MismatchError
+from engine.core import _calls
+from engine.core._calls import FLAT, GROUPED, IN_PLACE, INTO
+from engine.core._process_set import ProcessSet
+from engine.core._runtime import Average, Max, Min, Product, Sum
+from engine.torch._tensors import TENSORS
+
+Start = tuple[Any, Callable[[Any], None] | None]
+_OPS = {"SUM": Sum, "AVG": Average, "PRODUCT": Product, "MIN": Min, "MAX": Max, "PREMUL_SUM": Sum}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_NAMES = {int(value): name for name, value in ReduceOp.RedOpType.__members__.items()}
+
+
+def op_name(op: Any) -> str:
+    return _NAMES[int(getattr(op, "op", op))]
+
+
+def _reduction(op: Any) -> tuple[int, float, float]:
+    """The engine's op, prescale and postscale."""
+    if (name := op_name(op)) not in _OPS:
+        raise ValueError(f"ReduceOp.{name} is supported by all_reduce and reduce only")
+    return _OPS[name], float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1, 1
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        raise ValueError(f"the tensors of a list must have one dtype, not {sorted(map(str, dtypes))}")
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def _sizes(tensors: Sequence[Tensor], members: ProcessSet) -> list[int]:
+    if len(tensors) != len(members.ranks):
+        raise ValueError(
+            f"the list has {len(tensors)} tensors, and needs one for each of {len(members.ranks)} ranks"
+        )
+    return [tensor.numel() for tensor in tensors]
+
+
+def _room_for(outputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    if wrong := [tensor.dtype for tensor in outputs if tensor.dtype != like.dtype]:
+        raise ValueError(f"an output is {wrong[0]}, but the input is {like.dtype}")
+    return like.new_empty(sum(tensor.numel() for tensor in outputs))
+
+
+def _check_received(call: str, members: ProcessSet, expected: Sequence[int], received: Sequence[int]) -> None:
+    for rank, room, count in zip(members.ranks, expected, received, strict=True):
+        if room != count:
+            raise MismatchError(f"{call}: rank {rank} sent {count} elements, but this rank expected {room}")
+
+
+def _spread(flat: Tensor, outputs: Sequence[Tensor]) -> None:
+    for output, part in zip(outputs, flat.split([each.numel() for each in outputs]), strict=True):
+        output.detach().copy_(part.view(output.shape))
+
+
+def _into_list(
+    call: str, members: ProcessSet, expected: list[int], flat: Tensor, outputs: Sequence[Tensor]
+) -> Callable[[Any], None]:
+    def conclude(received: list[int]) -> None:
+        _check_received(call, members, expected, received)
+        if outputs:
+            _spread(flat, outputs)
+
+    return conclude
+
+
+def all_reduce(flags: int, members: ProcessSet, tensors: Sequence[Tensor], op: Any) -> Start:
+    if op_name(op) in _BITWISE:
+        return _reduce_bits(flags, members, tensors, op, True)
+    given, flags = (tensors[0], flags) if len(tensors) == 1 else (tensors, flags | GROUPED)
+    return _calls.allreduce(
+        TENSORS, flags | IN_PLACE | FLAT, given, None, members, None, *_reduction(op)
+    ), None
+
+
+def reduce(flags: int, members: ProcessSet, tensor: Tensor, op: Any, root: int, is_root: bool) -> Start:
+    if op_name(op) in _BITWISE:
+        return _reduce_bits(flags, members, [tensor], op, is_root)
+    return _calls.reduce(TENSORS, flags | IN_PLACE | FLAT, tensor, None, members, root, *_reduction(op)), None
+
+
+def _reduce_bits(
+    flags: int, members: ProcessSet, tensors: Sequence[Tensor], op: Any, is_wanted: bool
+) -> Start:
+    """The engine has no kernels for these, so each rank combines everyone's values."""
+    own = _joined(tensors)
+    if own.is_floating_point() or own.is_complex():
+        raise ValueError(f"ReduceOp.{op_name(op)} is not defined on {own.dtype}")
+
+    def conclude(rows: Tensor) -> None:
+        if is_wanted:
+            _spread(functools.reduce(_BITWISE[op_name(op)], rows), tensors)
+
+    return _calls.allgather(TENSORS, flags, own[None], None, members), conclude
+
+
+def broadcast(flags: int, members: ProcessSet, tensor: Tensor, root: int) -> Start:
+    return _calls.broadcast(TENSORS, flags | IN_PLACE | FLAT, tensor, None, members, root), None
+
+
+def all_gather(
+    flags: int, members: ProcessSet, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> Start:
+    """`outputs` has for each rank a tensor for each input."""
+    own = inputs[0] if len(inputs) == 1 else _joined(inputs)
+    _sizes([each[0] for each in outputs], members)
+    expected = [sum(tensor.numel() for tensor in each) for each in outputs]
+    parts = [tensor for each in outputs for tensor in each]
+    flat = _room_for(parts, own)
+    started = _calls.allgather(TENSORS, flags | FLAT | INTO, (own, flat), None, members)
+    return started, _into_list("all_gather", members, expected, flat, parts)
+
+
+def all_gather_single(
+    flags: int, members: ProcessSet, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Start:
+    size, pairs = len(members.ranks), list(zip(inputs, outputs, strict=True))
+    for given, output in pairs:
+        _check_is_multiple("all_gather", "output", output, given, size)
+    counts = [given.numel() for given in inputs]
+
+    def conclude(received: list[list[int]]) -> None:
+        for count, each in zip(counts, received, strict=True):
+            _check_received("all_gather", members, [count] * size, each)
+
+    return _calls.allgather(TENSORS, flags | FLAT | INTO | GROUPED, pairs, None, members), conclude
+
+
+def _check_is_multiple(call: str, role: str, whole: Tensor, part: Tensor, size: int) -> None:
+    if whole.numel() != size * part.numel():
+        raise ValueError(
+            f"{call}: the {role} has {whole.numel()} elements, and needs {part.numel()} for each of {size} ranks"
+        )
+
+
+def reduce_scatter(
+    flags: int, members: ProcessSet, output: Tensor, inputs: Sequence[Tensor], op: Any, own: int
+) -> Start:
+    """Uneven parts are padded, for each element is reduced on its own."""
+    sizes = _sizes(inputs, members)
+    if output.numel() != sizes[own]:
+        raise ValueError(
+            f"reduce_scatter: the output has {output.numel()} elements, but its input {sizes[own]}"
+        )
+    if len(set(sizes)) == 1:
+        return reduce_scatter_single(flags, members, [output], [_joined(inputs)], op)
+    padded = _joined([part for each in inputs for part in (each, each.new_zeros(max(sizes) - each.numel()))])
+    started = _calls.reducescatter(TENSORS, flags, padded, None, members, *_reduction(op))
+    return started, lambda share: _spread(share[: sizes[own]], [output])
+
+
+def reduce_scatter_single(
+    flags: int, members: ProcessSet, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
+) -> Start:
+    pairs = list(zip(inputs, outputs, strict=True))
+    for given, output in pairs:
+        _check_is_multiple("reduce_scatter", "input", given, output, len(members.ranks))
+    flags |= FLAT | INTO | GROUPED
+    return _calls.reducescatter(TENSORS, flags, pairs, None, members, *_reduction(op)), None
+
+
+def all_to_all(flags: int, members: ProcessSet, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Start:
+    sent, expected, own = _sizes(inputs, members), _sizes(outputs, members), _joined(inputs)
+    flat = _room_for(outputs, own)
+    started = _calls.alltoall(TENSORS, flags | FLAT | INTO, (own, flat), None, members, sent)
+    return started, _into_list("all_to_all", members, expected, flat, outputs)
+
+
+def all_to_all_single(
+    flags: int,
+    members: ProcessSet,
+    output: Tensor,
+    given: Tensor,
+    received: Sequence[int],
+    sent: Sequence[int],
+) -> Start:
+    size = len(members.ranks)
+    expected, counts = _elements(output, received, size), _elements(given, sent, size)
+    started = _calls.alltoall(TENSORS, flags | FLAT | INTO, (given, output), None, members, counts)
+    return started, functools.partial(_check_received, "all_to_all", members, expected)
+
+
+def _elements(tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
+    rows = len(tensor)
+    splits = [int(each) for each in splits] or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise ValueError(f"all_to_all: {rows} rows cannot be split among {size} ranks as {splits}")
+    return [each * (tensor.numel() // max(rows, 1)) for each in splits]
+
+
+def gather(flags: int, members: ProcessSet, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Start:
+    """Only the root has outputs."""
+    expected = _sizes(outputs, members) if outputs else [0] * len(members.ranks)
+    flat = _room_for(outputs, tensor)
+    started = _calls.gather(TENSORS, flags | FLAT | INTO, (tensor, flat), None, members, root)
+    return started, _into_list("gather", members, expected, flat, outputs)
+
+
+def scatter(flags: int, members: ProcessSet, output: Tensor, inputs: Sequence[Tensor], root: int) -> Start:
+    """Only the root has inputs."""
+    own, sent = (_joined(inputs), _sizes(inputs, members)) if inputs else (output.new_empty(0), None)
+    expected = [output.numel() * (rank == root) for rank in members.ranks]
+    started = _calls.scatter(TENSORS, flags | FLAT | INTO, (own, output), None, members, root, sent)
+    return started, functools.partial(_check_received, "scatter", members, expected)

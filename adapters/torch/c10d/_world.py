@@ -1,0 +1,113 @@
+"""The engine under torch.distributed's groups. It is apart from the one that `init()` starts."""
+
+import atexit
+import dataclasses
+import json
+import multiprocessing.util
+import os
+import secrets
+import socket
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from engine._errors import PeerError, list_ranks
+from engine._settings import RENDEZVOUS_VARIABLE, Settings
+from engine.core import _inspection
+from engine.core._node import Node, nodes
+from engine.core._process_set import ProcessSet
+from engine.net._interfaces import chosen_address
+from engine.net._placement import Placement, place
+from engine.torch._store import own_address
+
+
+class Members(ProcessSet):
+    def _why_unusable(self) -> ValueError:
+        return ValueError("the process group has been destroyed")
+
+
+class World(Node):
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        settings = Settings.read(os.environ)
+        if settings.backend == "mpi":
+            raise ValueError(
+                'ENGINE_BACKEND is mpi, which the torch.distributed back end "engine" does not use'
+            )
+        # As on other back ends, ranks may be late to start, or for a call, by the group's time-out.
+        seconds = min(timeout.total_seconds(), 1e6)
+        settings = dataclasses.replace(
+            settings, stall_shutdown_time_seconds=settings.stall_shutdown_time_seconds or seconds
+        )
+        super().__init__(_placement(store, rank, size, seconds), settings, lambda: None)
+        self._last_words: list[Callable[[], None]] = []
+        self._labels: Counter[str] = Counter()
+        # A child of multiprocessing ends without `atexit`, and would seem to have died.
+        self._undo.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel)
+
+    def open_members(self, ranks: list[int], name: str) -> tuple[Members, str]:
+        """Also returns a label that no other group of these ranks has had."""
+        self._labels[key := f"{name} {ranks}"] += 1
+        label = name if self._labels[key] == 1 else f"{name}.{self._labels[key]}"
+        members = Members(ranks)
+        members.ranks = ranks  # in the group's order
+        members._port = self.open_port(ranks, f"group {label}")
+        return members, label
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """It runs once all operations are over."""
+        self._last_words.append(callback)
+
+    def close(self) -> None:
+        if not self.forked and self in nodes:
+            self.wait_for_gpus(_inspection.lanes(self.progress))
+            super().close()
+            for callback in self._last_words:
+                callback()
+
+
+def _placement(store: Any, rank: int, size: int, seconds: float) -> Placement:
+    if size == 1:
+        return Placement(0, 1, b"")
+    # torchrun's store outlives a group, and a restart.
+    prefix = f"engine/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    prefix += f"/{(store.add(f'{prefix}/arrivals', 1) - 1) // size}"
+    keys = [f"{prefix}/rank {each}" for each in range(size)]
+    store.set(keys[rank], place())
+    if rank == 0:
+        _wait(store, keys, seconds)
+        is_spread = len({store.get(key) for key in keys}) > 1
+        store.set(
+            f"{prefix}/job", json.dumps([secrets.token_hex(32), _address(store) if is_spread else None])
+        )
+    else:
+        _wait(store, [*keys, f"{prefix}/job"], seconds)
+    secret, address = json.loads(store.get(f"{prefix}/job"))
+    return Placement(rank, size, secret.encode(), (address,) if address else ())
+
+
+def _wait(store: Any, keys: list[str], seconds: float) -> None:
+    try:
+        store.wait(keys, timedelta(seconds=seconds))
+    except RuntimeError as error:
+        absent = [rank for rank, key in enumerate(keys) if "/rank " in key and not store.check([key])] or [0]
+        raise PeerError(
+            f"{list_ranks(absent)} did not join the group within {seconds:g} s", absent[0]
+        ) from error
+
+
+def _address(store: Any) -> str:
+    """At which the others can reach this host."""
+    if given := os.environ.get(RENDEZVOUS_VARIABLE) or chosen_address(os.environ):
+        return given
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return own_address((store.host, store.port)) if hasattr(store, "host") else socket.gethostname()
+
+
+def _worlds() -> list[Node]:
+    return [node for node in nodes if isinstance(node, World)]
+
+
+atexit.register(lambda: [world.close() for world in _worlds()])
+os.register_at_fork(after_in_child=lambda: [world.disown() for world in _worlds()])

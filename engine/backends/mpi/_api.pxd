@@ -1,0 +1,47 @@
+from libc.stdint cimport int64_t, intptr_t
+
+
+ctypedef intptr_t Handle
+
+
+cdef struct Status:  # larger than any library's
+    int64_t[16] words
+
+
+cdef struct Api:
+    int (*isend)(const void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
+    int (*irecv)(void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
+    int (*iallgatherv)(
+        const void*, int, Handle, void*, const int*, const int*, Handle, Handle, Handle*
+    ) noexcept nogil
+    int (*ialltoallv)(
+        const void*, const int*, const int*, Handle, void*, const int*, const int*, Handle, Handle, Handle*
+    ) noexcept nogil
+    int (*ibcast)(void*, int, Handle, int, Handle, Handle*) noexcept nogil
+    int (*iallreduce)(const void*, void*, int, Handle, Handle, Handle, Handle*) noexcept nogil
+    int (*test)(Handle*, int*, Status*) noexcept nogil
+    int (*get_count)(const Status*, Handle, int*) noexcept nogil
+    int (*cancel)(Handle*) noexcept nogil
+    int (*wait)(Handle*, Status*) noexcept nogil
+    int (*request_free)(Handle*) noexcept nogil
+    Handle byte, float32, float64, sum
+    const void* in_place
+    int any_source
+
+
+cdef enum:
+    DATA_TAG, FAREWELL_TAG, CONTROL_TAG
+
+
+cdef Api api
+cdef list still_in_use  # by MPI, since a collective cannot be cancelled
+
+cdef int load(MPI) except -1
+cdef Handle handle_of(thing) except? -1
+cdef int fail(int code) except -1 with gil
+cdef void cancel(Handle request) noexcept nogil
+
+
+cdef inline int check(int code) except -1 nogil:
+    """A function that has a Python variable takes the GIL on every call, so that is left to `fail`."""
+    return fail(code) if code else 0

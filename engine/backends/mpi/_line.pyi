@@ -1,0 +1,6 @@
+from typing import Any
+
+from engine.net._socket import Socket
+
+class MpiLine(Socket):
+    def __init__(self, communicator: Any, peer: int) -> None: ...

@@ -1,0 +1,44 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint32_t
+from libcpp.deque cimport deque
+from libcpp.mutex cimport mutex
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from engine.backends._interface cimport Fabric, Loss
+from engine.backends.shm._board cimport Board
+
+
+cdef cppclass Line:
+    int rank
+    PyObject* socket
+    string unsent
+    string unparsed
+    int64_t silent_ns
+    int64_t grace_ns
+    bint has_spoken
+    bint has_ended
+    bint knows_loss
+
+
+cdef class Control:
+    cdef Fabric host
+    cdef Board board
+    cdef list hosts
+    cdef list sockets
+    cdef int poller
+    cdef int stopper
+    cdef readonly int news  # readable when `take_gone` has something
+
+    cdef mutex guard  # of the rest
+    cdef deque[Line] lines
+    cdef vector[uint32_t] relayed  # by rank: the version of its post
+    cdef uint32_t relayed_question
+    cdef int64_t unbeaten_ns
+    cdef vector[Loss] gone
+    cdef bint is_closed
+
+    cdef Loss report(self, Loss loss) noexcept nogil
+    cdef void patrol(self, int64_t elapsed_ns, int64_t timeout_ns) noexcept nogil
+    cdef void rest(self, int64_t ns) noexcept nogil
+    cdef void dismiss(self) noexcept nogil

@@ -1,0 +1,311 @@
+"""A rank's control *lines* to ranks on other hosts. Nothing here needs the GIL once a line is attached.
+
+A line carries heartbeats, the job's first loss, the board's posts and questions, and a farewell. All but
+the first and the last are passed on. A line that ends without a farewell is a death.
+"""
+
+cimport cython
+from libc.errno cimport EAGAIN, ECONNRESET, EPIPE, errno
+from libc.stdint cimport int32_t, uint64_t
+from libc.string cimport memcpy
+
+from engine.backends._epoll cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN, checked, epoll_create1,
+    epoll_event, epoll_wait, eventfd, eventfd_read, eventfd_write, set_interest,
+)
+from engine.backends._interface cimport BROKE, DIED, LEFT, PRESENT, SILENT, STALLED, UNREACHABLE, Fate
+from engine.backends._sync cimport monotonic_ns
+from engine.backends.shm._board cimport POST_BYTES
+from engine.net._socket cimport Socket, clear_errno
+
+import os
+
+
+cdef extern from "<sys/socket.h>" nogil:
+    int SHUT_RDWR
+    int shutdown(int descriptor, int how)
+
+
+cdef enum:
+    MS = 1_000_000
+    POLL_NS = 50 * MS  # for lines that have no descriptor, or a backlog
+    FAREWELL_NS = 500 * MS  # for peers to hang up; a reset could overtake the farewell otherwise
+    # A rank's own host names it first. A host that is cut off is named by its first rank.
+    LEADER_GRACE_NS = 400 * MS
+    GRACE_NS = 1000 * MS
+    # The first lines connect the whole job. Using all for everything would cost a full mesh dearly.
+    MAIN_LINES = 64
+    MOST_BACKLOG_BYTES = 16 << 20
+    EVENTS = 64
+    STOPPER = -1
+
+
+cdef enum:
+    BEAT, LOSS, POST, QUESTION, FAREWELL
+
+
+cdef struct Frame:  # followed by a post's text
+    uint32_t type
+    uint32_t bytes
+    int32_t rank
+    uint32_t value  # a fate, a version or a question's number
+
+
+@cython.final
+cdef class Control:
+    def __cinit__(self, Fabric host, list hosts):
+        """`hosts` has a number for the host of each rank."""
+        self.poller = self.stopper = self.news = -1
+        self.host = host
+        self.board = host.board
+        self.hosts = hosts
+        self.sockets = []
+        self.relayed.resize(len(hosts))
+        self.poller = checked(epoll_create1(EPOLL_CLOEXEC))
+        self.stopper = checked(eventfd(0, EFD_CLOEXEC))
+        self.news = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+        checked(set_interest(self.poller, EPOLL_CTL_ADD, self.stopper, EPOLLIN, STOPPER))
+
+    def attach(self, int rank, Socket socket, bint has_spoken=False):
+        """Silence counts only once the peer has spoken, for it needs the GIL to attach its end."""
+        cdef int64_t grace = LEADER_GRACE_NS if self.hosts.index(self.hosts[rank]) == rank else GRACE_NS
+        self.sockets.append(socket)
+        with nogil:
+            self.guard.lock()
+            add_line(self, rank, socket, grace, has_spoken)
+            self.guard.unlock()
+
+    def take_gone(self):
+        """The (rank, fate) of peers that have left, or hung up at once. That is a loss if they are needed."""
+        cdef vector[Loss] gone
+        cdef uint64_t count
+        eventfd_read(self.news, &count)
+        with nogil:
+            self.guard.lock()
+            gone.swap(self.gone)
+            self.guard.unlock()
+        return [(gone[i].rank, gone[i].fate) for i in range(gone.size())]
+
+    def close(self):
+        """Once the patrols have stopped."""
+        if not self.is_closed:
+            with nogil:
+                say_farewell(self)
+            for descriptor in (self.poller, self.stopper, self.news):
+                os.close(descriptor)
+            for socket in self.sockets:
+                socket.close()
+
+    cdef Loss report(self, Loss loss) noexcept nogil:
+        self.guard.lock()
+        if not self.is_closed:
+            relay(self)
+        loss = report(self, loss)
+        self.guard.unlock()
+        return loss
+
+    cdef void patrol(self, int64_t elapsed_ns, int64_t timeout_ns) noexcept nogil:
+        cdef Line* line
+        cdef size_t i
+        self.guard.lock()
+        self.unbeaten_ns += elapsed_ns
+        cdef bint beats_on_all = 4 * self.unbeaten_ns >= timeout_ns
+        if beats_on_all:
+            self.unbeaten_ns = 0
+        for i in range(self.lines.size()):
+            line = &self.lines[i]
+            line.silent_ns += elapsed_ns
+            listen(self, line)
+            if line.unsent.empty() and (i < MAIN_LINES or beats_on_all):
+                say(line, Frame(BEAT, 0, 0, 0), NULL)
+            if line.has_spoken and not line.has_ended and line.silent_ns >= timeout_ns + line.grace_ns:
+                report(self, Loss(SILENT, line.rank))
+        relay(self)
+        self.guard.unlock()
+
+    cdef void rest(self, int64_t ns) noexcept nogil:
+        cdef epoll_event[EVENTS] events
+        cdef int count, i
+        cdef size_t index
+        self.guard.lock()
+        for index in range(self.lines.size()):
+            if not self.lines[index].has_ended and needs_polling(&self.lines[index]):
+                ns = min(ns, <int64_t>POLL_NS)
+                listen(self, &self.lines[index])
+        relay(self)
+        self.guard.unlock()
+        count = epoll_wait(self.poller, events, EVENTS, ns // MS + 1)
+        self.guard.lock()
+        for i in range(count):
+            if events[i].data.fd != STOPPER:
+                listen(self, &self.lines[events[i].data.fd])
+        self.guard.unlock()
+
+    cdef void dismiss(self) noexcept nogil:
+        eventfd_write(self.stopper, 1)
+
+
+# With the guard held
+
+cdef inline int descriptor_of(const Line* line) noexcept nogil:
+    return (<Socket>line.socket).descriptor
+
+
+cdef inline bint needs_polling(const Line* line) noexcept nogil:
+    return descriptor_of(line) < 0 or not line.unsent.empty()
+
+
+cdef void add_line(Control self, int rank, Socket socket, int64_t grace_ns, bint has_spoken) noexcept nogil:
+    cdef int index = self.lines.size()
+    self.lines.resize(index + 1)
+    cdef Line* line = &self.lines[index]
+    line.rank, line.socket, line.grace_ns, line.has_spoken = rank, <PyObject*>socket, grace_ns, has_spoken
+    if socket.descriptor >= 0:
+        set_interest(self.poller, EPOLL_CTL_ADD, socket.descriptor, EPOLLIN, index)
+    say(line, Frame(BEAT, 0, 0, 0), NULL)
+    listen(self, line)  # TLS may have read ahead
+    relay(self)
+
+
+cdef void say(Line* line, Frame frame, const char* text) noexcept nogil:
+    if not line.has_ended:
+        line.unsent.append(<char*>&frame, sizeof(frame))
+        if frame.bytes:
+            line.unsent.append(text, frame.bytes)
+
+
+cdef void flush(Line* line) noexcept nogil:
+    """If that fails, what is left to read says why."""
+    cdef int64_t sent = 1
+    while sent > 0 and not line.unsent.empty() and not line.has_ended:
+        sent = (<Socket>line.socket).write(line.unsent.data(), line.unsent.size())
+        line.unsent.erase(0, max(sent, 0))
+
+
+cdef void tell_loss(Control self, Loss loss) noexcept nogil:
+    cdef Line* line
+    cdef size_t i
+    for i in range(0 if self.is_closed else self.lines.size()):
+        line = &self.lines[i]
+        if loss.fate != PRESENT and not line.knows_loss:
+            line.knows_loss = True
+            say(line, Frame(LOSS, 0, loss.rank, loss.fate), NULL)
+        flush(line)
+
+
+cdef Loss report(Control self, Loss loss) noexcept nogil:
+    """Other hosts hear first, or the ranks here might exit in consequence and be blamed."""
+    cdef Loss earlier = self.host.loss()
+    tell_loss(self, loss if earlier.fate == PRESENT else earlier)
+    return self.host.report(loss)
+
+
+cdef void tell_main_lines(Control self, Frame frame, const char* text) noexcept nogil:
+    cdef size_t i
+    for i in range(min(self.lines.size(), <size_t>MAIN_LINES)):
+        if self.lines[i].unsent.size() < MOST_BACKLOG_BYTES:
+            say(&self.lines[i], frame, text)
+
+
+cdef void relay(Control self) noexcept nogil:
+    """Posts go before a loss, which they may explain."""
+    cdef string text
+    cdef int rank
+    if self.lines.empty():
+        return
+    for rank in range(self.board.size):
+        if self.board.version(rank) > self.relayed[rank]:
+            self.relayed[rank] = self.board.copy(rank, &text)
+            tell_main_lines(self, Frame(POST, text.size(), rank, self.relayed[rank]), text.data())
+    if self.board.last_question() > self.relayed_question:
+        self.relayed_question = self.board.last_question()
+        tell_main_lines(self, Frame(QUESTION, 0, 0, self.relayed_question), NULL)
+    tell_loss(self, self.host.loss())
+
+
+cdef void end_line(Control self, Line* line, Fate fate) noexcept nogil:
+    line.has_ended = True
+    if descriptor_of(line) >= 0:
+        set_interest(self.poller, EPOLL_CTL_DEL, descriptor_of(line), 0, 0)
+        shutdown(descriptor_of(line), SHUT_RDWR)
+    if self.is_closed:
+        return
+    if fate == LEFT or not line.has_spoken:
+        self.gone.push_back(Loss(<Fate>(LEFT if fate == LEFT else UNREACHABLE), line.rank))
+        eventfd_write(self.news, 1)
+    else:
+        report(self, Loss(fate, line.rank))
+
+
+cdef void listen(Control self, Line* line) noexcept nogil:
+    cdef char[POST_BYTES] data
+    cdef int64_t bytes
+    while not line.has_ended:
+        clear_errno()
+        bytes = (<Socket>line.socket).read(data, sizeof(data))
+        if bytes == 0:
+            return
+        if bytes < 0:
+            end_line(self, line, <Fate>(DIED if errno in (0, EAGAIN, ECONNRESET, EPIPE) else UNREACHABLE))
+            return
+        line.has_spoken, line.silent_ns = True, 0
+        line.unparsed.append(data, bytes)
+        parse(self, line)
+
+
+cdef bint is_sound(Control self, Frame frame) noexcept nogil:
+    return (
+        frame.type <= FAREWELL and 0 <= frame.rank < self.board.size
+        and frame.bytes <= <uint32_t>(<int>POST_BYTES if frame.type == POST else 0)
+        and (frame.type != LOSS or <uint32_t>PRESENT < frame.value <= <uint32_t>STALLED)
+    )
+
+
+cdef void parse(Control self, Line* line) noexcept nogil:
+    cdef size_t at = 0
+    cdef Frame frame
+    while not line.has_ended and line.unparsed.size() - at >= sizeof(frame):
+        memcpy(&frame, line.unparsed.data() + at, sizeof(frame))
+        if not is_sound(self, frame):
+            end_line(self, line, BROKE)
+        elif line.unparsed.size() - at - sizeof(frame) < frame.bytes:
+            break
+        else:
+            obey(self, line, frame, line.unparsed.data() + at + sizeof(frame))
+            at += sizeof(frame) + frame.bytes
+    line.unparsed.erase(0, at)
+
+
+cdef void obey(Control self, Line* line, Frame frame, const char* text) noexcept nogil:
+    if frame.type == LOSS:
+        line.knows_loss = True
+        report(self, Loss(<Fate>frame.value, frame.rank))
+    elif frame.type == POST and frame.rank != self.host.rank:
+        self.board.replace(frame.rank, frame.value, text, frame.bytes)
+    elif frame.type == QUESTION:
+        self.board.hear_question(frame.value)
+    elif frame.type == FAREWELL:
+        end_line(self, line, LEFT)
+
+
+cdef void say_farewell(Control self) noexcept nogil:
+    cdef int64_t deadline = monotonic_ns() + FAREWELL_NS
+    cdef bint waits = True
+    cdef epoll_event event
+    cdef size_t i
+    self.guard.lock()
+    relay(self)
+    self.is_closed = True
+    set_interest(self.poller, EPOLL_CTL_DEL, self.stopper, 0, 0)
+    for i in range(self.lines.size()):
+        say(&self.lines[i], Frame(FAREWELL, 0, 0, 0), NULL)
+    while waits and monotonic_ns() < deadline:
+        waits = False
+        for i in range(self.lines.size()):
+            flush(&self.lines[i])
+            listen(self, &self.lines[i])
+            if not self.lines[i].has_ended:
+                waits |= descriptor_of(&self.lines[i]) >= 0 or not self.lines[i].unsent.empty()
+        if waits:
+            epoll_wait(self.poller, &event, 1, 1)
+    self.guard.unlock()

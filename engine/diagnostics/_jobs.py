@@ -1,0 +1,128 @@
+"""Finding a user's running jobs, and asking their ranks what they do.
+
+A job's board is reached through a rank's own descriptor in /proc, so the kernel decides who may look.
+"""
+
+import glob
+import os
+import shlex
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine.backends.shm._board import Board
+from engine.core.watch._posts import Post, Survey, read_posts
+
+_ANSWER_SECONDS = 1.5
+_SAMPLE_SECONDS = 0.5
+
+
+@dataclass
+class Job:
+    name: str
+    board: Board
+    command: str
+    processes: dict[int, int] = field(default_factory=dict)  # by rank, on this host
+
+
+def find_jobs() -> list[Job]:
+    jobs: dict[str, Job] = {}
+    for link in sorted(glob.glob("/proc/[0-9]*/fd/*")):
+        folder = Path(link).parents[1]
+        with suppress(OSError):  # it has ended, or is another user's
+            if not os.readlink(link).startswith("/memfd:engine ") or folder.stat().st_uid != os.getuid():
+                continue
+            with open(link, "r+b", buffering=0) as file:
+                board = Board.of_running_job(file.fileno())
+            if board is None:
+                continue
+            words = (folder / "cmdline").read_bytes().decode(errors="replace").split("\0")[:-1]
+            job = jobs.setdefault(board.job, Job(board.job, board, " ".join(shlex.join(words).split())[:200]))
+            for rank in range(board.size):
+                if board.process(rank) == int(folder.name):
+                    job.processes[rank] = int(folder.name)
+    return list(jobs.values())
+
+
+def survey_jobs(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    """Two questions, a moment apart, show how fast each rank is going now."""
+    first = _ask(jobs)
+    time.sleep(_SAMPLE_SECONDS if jobs else 0)
+    return [_report(*each) for each in zip(jobs, first, _ask(jobs), strict=True)]
+
+
+def _ask(jobs: Sequence[Job]) -> list[list[Post]]:
+    """A rank that does not answer has an empty post."""
+    questions = [job.board.ask() for job in jobs]
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while True:
+        answers = [
+            [
+                post if post.get("left") or post.get("answers", 0) >= number else {}
+                for post in read_posts(job.board)
+            ]
+            for job, number in zip(jobs, questions, strict=True)
+        ]
+        if all(map(all, answers)) or time.monotonic() > deadline:
+            return answers
+        time.sleep(0.05)
+
+
+def _report(job: Job, before: list[Post], posts: list[Post]) -> dict[str, Any]:
+    survey = Survey(posts)
+    ranks: list[dict[str, Any]] = []
+    for rank, post in enumerate(posts):
+        waits = [
+            {"what": each["what"], "seconds": each["seconds"], "missing": survey.missing(each)}
+            for each in post.get("waits", ())
+        ]
+        recent = _change(before[rank].get("stats"), post.get("stats"))
+        ranks.append(
+            {
+                "rank": rank,
+                "host": post.get("host"),
+                "process": post.get("process", job.processes.get(rank)),
+                "state": _state(post, job.processes.get(rank)),
+                "waits": waits,
+                "in_flight": len(post.get("tokens", ())),
+                "stats": post.get("stats"),
+                "recent_bytes_per_second": recent and recent["bytes"] / recent["seconds"],
+            }
+        )
+    return {"job": job.name, "command": job.command, "slowest_rank": _slowest(ranks, before), "ranks": ranks}
+
+
+def _change(before: dict[str, float] | None, after: dict[str, float] | None) -> dict[str, float] | None:
+    if before is None or after is None or after["seconds"] <= before["seconds"]:
+        return after
+    return {name: after[name] - before[name] for name in after}
+
+
+def _state(post: Post, process: int | None) -> str:
+    if post.get("left"):
+        return "left"
+    if post:
+        return "blocked" if post.get("blocked") else "waiting" if post["waits"] else "working"
+    with suppress(OSError):
+        if Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][:1] in ("T", "t"):
+            return "stopped"
+    return "no answer"
+
+
+def _slowest(ranks: list[dict[str, Any]], before: list[Post]) -> int | None:
+    """The rank that most others have waited a second for, or else the one whose requests wait least."""
+    late = Counter(
+        rank for each in ranks for wait in each["waits"] if wait["seconds"] >= 1 for rank in wait["missing"]
+    )
+    if late:
+        return max(late, key=lambda rank: (not ranks[rank]["waits"], late[rank]))
+    waited = {}
+    for each in (each for each in ranks if each["stats"]):
+        recent = _change(before[each["rank"]].get("stats"), each["stats"])
+        counts = recent if recent and recent["requests"] else each["stats"]
+        waited[each["rank"]] = counts["matching_seconds"] / max(counts["requests"], 1)
+    return min(waited, key=waited.__getitem__) if len(waited) > 1 else None
