@@ -12,10 +12,14 @@ from mpi4py import MPI
 
 import engine.torch as hvd
 
+Group = dist.ProcessGroup | None  # with one, the engine is used through torch.distributed
 
-def allreduce(shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, float]) -> Case:
+
+def allreduce(
+    shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, float], group: Group = None
+) -> Case:
     """An in-place float32 sum: blocking for one tensor, else a call for each and then a wait for each."""
-    size = hvd.size()
+    size = dist.get_world_size()
     calls = min(calls, int(100 / math.log2(max(size, 2))))  # each call multiplies the values by `size`
     patterns = [(torch.arange(math.prod(shape)) % 251).float().view(shape) for shape in shapes]
     tensors = [torch.empty_like(pattern) for pattern in patterns]
@@ -25,7 +29,7 @@ def allreduce(shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, fl
 
     def prepare() -> None:
         for each, pattern in zip(tensors, patterns, strict=True):
-            torch.mul(pattern, hvd.rank() + 1, out=each)
+            torch.mul(pattern, dist.get_rank() + 1, out=each)
 
     def check(contender: str) -> None:
         factor = size * (size + 1) / 2 * float(size) ** (calls - 1)
@@ -57,23 +61,28 @@ def allreduce(shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, fl
             GLOO: lambda: dist.all_reduce(tensor),
             ALONE: lambda: tensor.add_(patterns[0]),
         }
+    if group is not None:
+        contenders[OURS] = lambda: dist.all_reduce(tensor, group=group)
+        del contenders[OPEN_MPI]
     return Case(contenders, calls, prepare, check, goals=goals)
 
 
-def training_step(goals: dict[str, float]) -> Case:
+def training_step(goals: dict[str, float], group: Group = None) -> Case:
     torch.manual_seed(0)
     layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0) for _ in range(6)))
     models = {name: copy.deepcopy(layers) for name in (OURS, GLOO, ALONE)}
-    torch.manual_seed(hvd.rank())
+    torch.manual_seed(dist.get_rank())
     batch, target = torch.randn(2, 16, 4, 256)
 
     def stepper(name: str) -> Callable[[], None]:
         model: torch.nn.Module = models[name]
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        if name == OURS:
+        if name == OURS and group is None:
             optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-        elif name == GLOO:
-            model = torch.nn.parallel.DistributedDataParallel(model)
+        elif name != ALONE:
+            model = torch.nn.parallel.DistributedDataParallel(
+                model, process_group=group if name == OURS else None
+            )
 
         def step() -> None:
             optimizer.zero_grad()

@@ -1,8 +1,10 @@
 """The torch.distributed back end. Each operation runs on it and on Gloo, in the same processes."""
 
+import contextlib
 import copy
 import datetime
 import sys
+import time
 import types
 
 import pytest
@@ -13,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import engine
-from support.programs import output_of
+from support.programs import eventually, output_of
 from support.ranks import Job
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8]
@@ -292,6 +294,28 @@ def test_ddp_says_who_is_in_the_wrong_place(job):
         dist.destroy_process_group()
 
     job.__exit__()
+
+
+def test_the_longest_timeout_counts(tmp_path):
+    def check(rank, size):
+        second = datetime.timedelta(seconds=1)
+        for name in ("first", "second"):
+            dist.init_process_group("engine", f"file://{tmp_path}/{name}", 2 * second, size, rank)
+            group = dist.new_group(timeout=60 * second) if name == "second" else None
+            time.sleep(3.5 * rank)
+            with (
+                contextlib.nullcontext()
+                if group
+                else pytest.raises(engine.StallError, match="missing: rank 1")
+            ):
+                dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group()
+            (tmp_path / f"{name} {rank}").touch()
+            eventually(lambda name=name: (tmp_path / f"{name} {1 - rank}").exists())
+
+    with Job(2, init=False) as job:
+        job.run(lambda rank, size: torch.ones(1))
+        job.run(check)
 
 
 PROGRAM = """

@@ -108,6 +108,34 @@ def test_batch_norm(job):
     job.run(functools.partial(check_batch_norm, device=DEVICE))
 
 
+def test_the_distributed_back_end(job, tmp_path):
+    @job.run
+    def _(rank, size):
+        import torch.distributed as dist
+
+        def own(*numbers):
+            return torch.tensor(numbers, dtype=torch.float32, device=DEVICE) + 10 * rank
+
+        dist.init_process_group("engine", f"file://{tmp_path}/store", rank=rank, world_size=size)
+        works = [
+            dist.all_reduce(total := own(1, 2), async_op=True),
+            dist.all_gather_into_tensor(whole := own(0, 0, 0, 0), own(1, 2), async_op=True),
+            dist.reduce_scatter_tensor(share := own(0), own(1, 2), async_op=True),
+            dist.all_to_all_single(mixed := own(0, 0), own(1, 2), async_op=True),
+            dist.isend(own(7), 1 - rank),
+            dist.irecv(message := own(0), 1 - rank),
+        ]
+        assert works[0].get_future().wait()[0].tolist() == total.tolist() == [12, 14]
+        assert all(work.wait() for work in works)
+        assert (whole.tolist(), share.item(), message.item()) == (
+            [1, 2, 11, 12],
+            12 + 2 * rank,
+            17 - 10 * rank,
+        )
+        assert mixed.tolist() == [1 + rank, 11 + rank]
+        dist.destroy_process_group()
+
+
 def test_a_gradient_is_sent_after_the_stream_that_computed_it():
     streams = {address: mock.Mock() for address in (10, 20)}
     current = [10]

@@ -1,4 +1,4 @@
-"""What can go wrong with send, recv_, and the collectives that have a root. The conformance suite has the rest."""
+"""What can go wrong with send, recv_, and the collectives that have a root."""
 
 import threading
 

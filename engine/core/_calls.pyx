@@ -264,7 +264,7 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     if is_written:
         check_writable(&layout)
     set_view(&tensor.input, &layout)
-    if layout.ndim == 0 and head.kind != <int>ALLREDUCE and head.kind != <int>BROADCAST and not flags & IS_FLAT:
+    if layout.ndim == 0 and head.kind not in (<int>ALLREDUCE, <int>BROADCAST) and not flags & IS_FLAT:
         raise ValueError("the tensor has no first dimension to split or join along; reshape it to (1,)")
     if layout.device_type:
         if handle.port.progress.halted:  # as in a forked child, which must leave the driver alone
@@ -311,8 +311,11 @@ cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* giv
     check_writable(&layout)
     set_view(&tensor.output, &layout)
     if layout.dtype != given.dtype:
-        raise ValueError(f"the output is {DTYPES[<int>layout.dtype]}, but the input {DTYPES[<int>given.dtype]}")
-    if layout.device_type != given.device_type or layout.device_type and layout.device_number != given.device_number:
+        raise ValueError(
+            f"the output is {DTYPES[<int>layout.dtype]}, but the input {DTYPES[<int>given.dtype]}"
+        )
+    cdef bint on_another_gpu = layout.device_type and layout.device_number != given.device_number
+    if layout.device_type != given.device_type or on_another_gpu:
         raise ValueError("the output is not on the input's device")
     elements = tensor.output.bytes // tensor.output.itemsize
     if shape is not None and elements != math.prod(shape):

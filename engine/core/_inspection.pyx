@@ -102,8 +102,8 @@ def take_events(Progress progress, Lane lane):
     lane.recorder.dropped = 0
     unlock(progress)
     return [
-        (<int>each.moment, each.time, each.request, each.bytes, each.label.refused, unpacked(each.label, each.key))
-        for each in events
+        (<int>one.moment, one.time, one.request, one.bytes, one.label.refused, unpacked(one.label, one.key))
+        for one in events
     ], dropped
 
 

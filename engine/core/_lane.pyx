@@ -92,10 +92,10 @@ cdef class Lane:
         for i in range(self.announcer.planned.size()):
             note(notes, self.announcer.planned[i], before, True)
         note(notes, self.announcer.joining, before, False)
-        for i in range(min(self.announcer.by_turn.size(), <size_t>MOST_NOTES)):
+        for _ in range(min(self.announcer.by_turn.size(), <size_t>MOST_NOTES)):
             note(notes, deref(turn).second, before, False)
             preincrement(turn)
-        for i in range(min(self.announcer.described.size(), <size_t>MOST_NOTES)):
+        for _ in range(min(self.announcer.described.size(), <size_t>MOST_NOTES)):
             note(notes, deref(described).second, before, False)
             preincrement(described)
         for i in range(self.announcer.first_word * 64, self.announcer.end_word * 64):

@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 0.002
 
 
 class Messenger:
-    """Between two ranks, the nth receive with a tag takes the nth send with it. A `scope` has its own tags."""
+    """Between two ranks, the nth receive with a tag takes the nth such send. A `scope` has its own tags."""
 
     def __init__(
         self,

@@ -234,6 +234,18 @@ cdef int plan_unnamed_hits(Planner self) except -1 nogil:
     return 0
 
 
+cdef int check_are_distinct(Planner self, const vector[Claim]* claims) except -1 nogil:
+    """Or a request would run on a rank that has not made it."""
+    cdef vector[char] claimed
+    cdef size_t i
+    claimed.resize(self.size)
+    for i in range(claims.size()):
+        if claimed[claims[0][i].rank]:
+            malformed(claims[0][i].rank)
+        claimed[claims[0][i].rank] = True
+    return 0
+
+
 cdef int plan_if_ready(Planner self, const string& key) except -1 nogil:
     cdef Entry entry = self.claims.find(key)
     if entry == self.claims.end():
@@ -247,6 +259,7 @@ cdef int plan_if_ready(Planner self, const string& key) except -1 nogil:
         agreed = agreed and claims[0][i].signature == claims.front().signature
     if accounted < self.size:
         return 0
+    check_are_distinct(self, claims)
 
     cdef Step* step = add_step(self, claims.front().signature)
     cdef string cache_key = key

@@ -33,7 +33,7 @@ cdef class Tuner:
         cdef int64_t threshold = settings.fusion_threshold
         self.backend = backend
         self.pairs_a_duel = settings.autotune_steps_per_sample
-        self.warm_up_steps = min(settings.autotune_warmup_samples * settings.autotune_steps_per_sample, 1 << 30)
+        self.warm_up_steps = min(settings.autotune_warmup_samples * self.pairs_a_duel, 1 << 30)
         self.chosen = self.usual = Choice(threshold, 0, 0)
         for algorithm in range(1, backend.algorithms):
             self.changes.push_back(Choice(threshold, 0, algorithm))
@@ -74,7 +74,8 @@ cdef inline int side(Tuner self) noexcept nogil:
 
 
 cdef inline bint is_over(Tuner self) noexcept nogil:
-    return self.times.size() == 2 * self.pairs_a_duel or self.steps >= <int64_t>(2 * ATTEMPTS * self.pairs_a_duel)
+    cdef size_t steps_wanted = 2 * self.pairs_a_duel
+    return self.times.size() == steps_wanted or <size_t>self.steps >= ATTEMPTS * steps_wanted
 
 
 cdef void use(Tuner self, Choice choice) noexcept nogil:

@@ -115,7 +115,7 @@ def _state(post: Post, process: int | None) -> str:
 
 def _slowest(ranks: list[dict[str, Any]], before: list[Post]) -> int | None:
     """The rank that most others have waited a second for, or else the one whose requests wait least."""
-    late = Counter(
+    late: Counter[int] = Counter(
         rank for each in ranks for wait in each["waits"] if wait["seconds"] >= 1 for rank in wait["missing"]
     )
     if late:

@@ -221,3 +221,12 @@ print(hvd.allreduce(mx.nd.array([[10, 20], [30, 40]]), name="w").asnumpy().tolis
 """
     result = run_program(program, ROOT / ".venv/bin/python")
     assert sorted(result.stdout.splitlines()) == [f"[{i}] [[5.5, 11.5], [16.0, 22.0]]" for i in (0, 1)]
+
+
+def test_a_deadlock_is_found_while_the_ranks_wait_inside_mxnet():
+    def check(rank, size):
+        with pytest.raises(mx.MXNetError, match=r"(?s)stalled.*'only 1'.*missing: rank 0"):
+            hvd.allreduce(mx.nd.ones(2), name=f"only {rank}").asnumpy()
+
+    with Job(2, ENGINE_DEADLOCK_TIMEOUT=1.5) as job:
+        job.run(check, timeout=40)

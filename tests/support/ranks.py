@@ -16,6 +16,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from support import zygote
+
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
@@ -87,7 +89,7 @@ class Job:
 
     def start(self, function):
         if not self.processes:
-            self._spawn()
+            self._spawn(_frameworks_of(function))
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps(function))
 
@@ -119,7 +121,7 @@ class Job:
             raise AssertionError("\n".join(failures))
         return [value for _, value in ordered]
 
-    def _spawn(self):
+    def _spawn(self, frameworks):
         self.secret = secrets.token_hex(16)
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/ranks")
@@ -130,7 +132,13 @@ class Job:
                 environment = clean_environment(
                     PYTHONPATH=PYTHONPATH, OMP_NUM_THREADS=1, **self._variables | variables
                 )
-                self.processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
+                if command[0] == sys.executable and not any(
+                    map(_is_read_at_start, self._variables | variables)
+                ):
+                    process = zygote.fork(program[2:], environment, frameworks, len(self.processes))
+                else:
+                    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+                self.processes.append(process)
             pipes = [Connection(listener.accept()[0].detach()) for _ in range(self.size)]
         self._pipes = sorted(pipes, key=Connection.recv)
 
@@ -155,7 +163,16 @@ class Job:
             yield [*self._prefix(rank), sys.executable, *program], place | self._each(rank)
 
 
-def _serve(path, init):
+def _is_read_at_start(variable):
+    return variable.startswith(("LD_", "PYTHON", "TORCH_", "MALLOC_", "OMP_"))
+
+
+def _frameworks_of(function):
+    """Those that may be imported before a fork."""
+    return ("engine.torch", "torch._dynamo") if "torch" in getattr(function, "__globals__", ()) else ()
+
+
+def serve(path, init):
     import engine
 
     rank, size = (
@@ -168,7 +185,7 @@ def _serve(path, init):
     )
     pipe = Client(path)
     pipe.send(rank)
-    if init:
+    if init == "1":
         engine.init()
     while True:
         try:
@@ -205,4 +222,4 @@ def heap_in_use():
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], sys.argv[2] == "1")
+    serve(*sys.argv[1:])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp  # type: ignore[attr-defined]
+from torch.distributed import ReduceOp
 
 from engine._errors import MismatchError
 from engine.core import _calls
@@ -21,7 +21,7 @@ from engine.torch._tensors import TENSORS
 Start = tuple[Any, Callable[[Any], None] | None]
 _OPS = {"SUM": Sum, "AVG": Average, "PRODUCT": Product, "MIN": Min, "MAX": Max, "PREMUL_SUM": Sum}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-_NAMES = {int(value): name for name, value in ReduceOp.RedOpType.__members__.items()}
+_NAMES = {value.value: name for name, value in ReduceOp.RedOpType.__members__.items()}
 
 
 def op_name(op: Any) -> str:
@@ -142,7 +142,8 @@ def all_gather_single(
 def _check_is_multiple(call: str, role: str, whole: Tensor, part: Tensor, size: int) -> None:
     if whole.numel() != size * part.numel():
         raise ValueError(
-            f"{call}: the {role} has {whole.numel()} elements, and needs {part.numel()} for each of {size} ranks"
+            f"{call}: the {role} has {whole.numel()} elements, "
+            f"and needs {part.numel()} for each of {size} ranks"
         )
 
 

@@ -20,6 +20,7 @@ from engine.torch.c10d._work import Finisher, Work, is_over
 from engine.torch.c10d._world import World
 
 Tensors = Sequence[Tensor]
+_ProcessGroup: Any = dist.ProcessGroup  # its stubs have overloads that torch.distributed does not call
 
 
 def new_group(options: Any) -> "Group":
@@ -48,14 +49,14 @@ def _op(options: Any) -> Any:
     return dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
 
 
-class Group(dist.ProcessGroup):  # type: ignore[name-defined,misc]
+class Group(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, world: World, ranks: list[int], options: Any, owns_world: bool) -> None:
         super().__init__(options.group_rank, options.group_size)
         self.world = world
         self._owns_world = owns_world
         self._rank, self._store = options.group_rank, options.store
         self._name, self._description = options.group_id, "undefined"
-        self._members, label = world.open_members(ranks, options.group_id)
+        self._members, label = world.open_members(ranks, options.group_id, options.timeout)
         self._scope = "" if owns_world else f", group {label}"
         self._finisher = Finisher()
         self._collectives: deque[Work] = deque()  # that may be unfinished; nobody need wait for them

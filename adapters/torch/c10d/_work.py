@@ -16,10 +16,11 @@ from engine._threads import start_thread
 from engine.core import _handles
 
 _POLL_SECONDS = 0.0005
+_Work: Any = dist.Work
 
 
-class Work(dist.Work):  # type: ignore[name-defined,misc]
-    """`finish` waits for the operation and completes `tensors`. It runs once, on whichever thread is first."""
+class Work(_Work):  # type: ignore[misc]
+    """`finish` waits for the operation and completes `tensors`. It runs once, on the first thread to ask."""
 
     def __init__(
         self,

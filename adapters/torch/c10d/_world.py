@@ -36,6 +36,7 @@ class World(Node):
             )
         # As on other back ends, ranks may be late to start, or for a call, by the group's time-out.
         seconds = min(timeout.total_seconds(), 1e6)
+        self._follows_timeouts = not settings.stall_shutdown_time_seconds
         settings = dataclasses.replace(
             settings, stall_shutdown_time_seconds=settings.stall_shutdown_time_seconds or seconds
         )
@@ -45,8 +46,10 @@ class World(Node):
         # A child of multiprocessing ends without `atexit`, and would seem to have died.
         self._undo.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel)
 
-    def open_members(self, ranks: list[int], name: str) -> tuple[Members, str]:
+    def open_members(self, ranks: list[int], name: str, timeout: timedelta) -> tuple[Members, str]:
         """Also returns a label that no other group of these ranks has had."""
+        if self._follows_timeouts:
+            self.monitor.lateness.allow(timeout.total_seconds())
         self._labels[key := f"{name} {ranks}"] += 1
         label = name if self._labels[key] == 1 else f"{name}.{self._labels[key]}"
         members = Members(ranks)
@@ -105,9 +108,11 @@ def _address(store: Any) -> str:
     return own_address((store.host, store.port)) if hasattr(store, "host") else socket.gethostname()
 
 
-def _worlds() -> list[Node]:
-    return [node for node in nodes if isinstance(node, World)]
+def _for_all_worlds(action: Callable[[World], None]) -> None:
+    for node in list(nodes):
+        if isinstance(node, World):
+            action(node)
 
 
-atexit.register(lambda: [world.close() for world in _worlds()])
-os.register_at_fork(after_in_child=lambda: [world.disown() for world in _worlds()])
+atexit.register(_for_all_worlds, World.close)
+os.register_at_fork(after_in_child=lambda: _for_all_worlds(World.disown))

@@ -71,11 +71,13 @@ cdef class MpiWire(Wire):
 
     cdef int send(self, int peer, const char* data, int64_t bytes, int* done) except -1 nogil:
         cdef Handle* request = track(self, done)
-        return check(api.isend(data, bytes, api.byte, self.members[peer], DATA_TAG, self.communicator, request))
+        peer = self.members[peer]
+        return check(api.isend(data, bytes, api.byte, peer, DATA_TAG, self.communicator, request))
 
     cdef int receive(self, int peer, char* data, int64_t bytes, int* done) except -1 nogil:
         cdef Handle* request = track(self, done, True)
-        return check(api.irecv(data, bytes, api.byte, self.members[peer], DATA_TAG, self.communicator, request))
+        peer = self.members[peer]
+        return check(api.irecv(data, bytes, api.byte, peer, DATA_TAG, self.communicator, request))
 
     cdef int pump(self) except -1 nogil:
         cdef size_t before = self.transfers.size(), kept = 0, i

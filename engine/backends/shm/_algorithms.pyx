@@ -155,7 +155,9 @@ cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
             t.chunk = share
     elif size <= 2:
         t.write, t.read = write_first_chunk, read_all
-    elif t.algorithm == READING_ALL or t.algorithm == BY_SIZE and longest * (size - 2) <= READ_ALL_EXTRA_BYTES:
+    elif (
+        t.algorithm == READING_ALL or t.algorithm == BY_SIZE and longest * (size - 2) <= READ_ALL_EXTRA_BYTES
+    ):
         t.write, t.read = write_chunk, read_all
     else:
         t.write, t.read = write_by_shares, read_by_shares

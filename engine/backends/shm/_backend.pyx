@@ -155,7 +155,8 @@ cdef class ShmFabric(Fabric):
         backend.roster = self.roster
         backend.plots = self.plots
         backend.plot = claim_plot(<Plots*>self.plots.data, number, bytes)
-        backend.mapping = Mapping(self.file.fileno(), self.first_plot + load(&backend.plot.end) - bytes, bytes)
+        cdef int64_t offset = self.first_plot + load(&backend.plot.end) - bytes
+        backend.mapping = Mapping(self.file.fileno(), offset, bytes)
         backend.usual_room = backend.transfer.room = room
         backend.algorithms = ALGORITHMS if size > 2 else 1
         backend.ranks = ranks
@@ -171,6 +172,11 @@ cdef class ShmFabric(Fabric):
         backend.transfer.channel = &backend.channel
         backend.transfer.parts.resize(size)
         return backend
+
+    def first_loss(self):
+        """(rank, fate)"""
+        cdef Loss loss = self.loss()
+        return loss.rank, loss.fate
 
     cdef int attend(self) except -1 nogil:
         return self.roster.attend()

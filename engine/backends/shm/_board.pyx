@@ -8,7 +8,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from engine.backends._sync cimport add, load, replace, sched_yield, store
+from engine.backends._sync cimport add, load, replace as swap_if, sched_yield, store
 from engine.backends.shm._mapping cimport round_up, whole_pages
 
 import os
@@ -69,7 +69,7 @@ cdef class Board:
 
     def sign(self, uint64_t job, int rank):
         """The first rank to do so names the job."""
-        replace[uint64_t](&header(self).job, 0, job)
+        swap_if[uint64_t](&header(self).job, 0, job)
         store[uint32_t](&header(self).size, self.size)
         store[uint32_t](&entry(self, rank).process, os.getpid())
         store(&header(self).format, FORMAT)
@@ -128,7 +128,7 @@ cdef class Board:
         cdef size_t i
         for _ in range(ATTEMPTS):
             changes = load(&at.changes)
-            if changes % 2 == 0 and replace[uint32_t](&at.changes, changes, changes + 1):
+            if changes % 2 == 0 and swap_if[uint32_t](&at.changes, changes, changes + 1):
                 break
             sched_yield()
         else:
@@ -147,7 +147,7 @@ cdef class Board:
 
     cdef void hear_question(self, uint32_t number) noexcept nogil:
         cdef uint32_t known = self.last_question()
-        while known < number and not replace(&header(self).questions, known, number):
+        while known < number and not swap_if(&header(self).questions, known, number):
             known = self.last_question()
 
 

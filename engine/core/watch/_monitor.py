@@ -40,7 +40,7 @@ class Monitor:
         self._job = board.job
         self._on_loss = on_loss
         halt = functools.partial(progress.report, Fate.STALLED)
-        self._lateness = Lateness(board, rank, settings, halt)
+        self.lateness = Lateness(board, rank, settings, halt)
         self._deadlock = Deadlock(board, rank, settings, halt)
         self._tuning = TuningLog(progress, rank, settings)
         self._idleness = Idleness()
@@ -63,9 +63,9 @@ class Monitor:
             now += (tick - max(last_tick, resumed_at)) / 1e9
             last_tick = tick
             self.tracer.write()
-            if self._settings.autotune:
-                self._tuning.look()
             with self._posting:
+                if self._settings.autotune:
+                    self._tuning.look()
                 if not self._progress.has_halted and not self._has_left:
                     self._look(now, tick, resumed_at)
             if self.tracer.is_on or self._other_waits or (self._posted and not self._progress.has_halted):
@@ -78,7 +78,7 @@ class Monitor:
             self._has_halted_early = self._progress.has_halted
             if not self._has_halted_early:
                 write_post(self._board, self._rank, {"left": True})
-        self._tuning.look()
+            self._tuning.look()
 
     def close(self) -> None:
         """Once its thread has ended. Errors are still worded after that."""
@@ -109,7 +109,7 @@ class Monitor:
         checks = not self._settings.stall_check_disable
         spell = self._find_spell(waits) if checks else None
         post: Post = {"blocked": spell, "seen": self._deadlock.see(now, spell)}
-        overdue = self._lateness.count_overdue(seconds) if checks else 0
+        overdue = self.lateness.count_overdue(seconds) if checks else 0
         is_full = is_asked or overdue or post["seen"] is not None
         gist = (spell, post["seen"], is_full and (self._question, overdue, [wait.token for wait in waits]))
         if (gist if any(gist) else None) != self._posted:
@@ -119,7 +119,7 @@ class Monitor:
             write_post(self._board, self._rank, post)
             self._posted = gist if any(gist) else None
         if checks:
-            self._lateness.look(now, waits, seconds, self._heard_at)
+            self.lateness.look(now, waits, seconds, self._heard_at)
             self._deadlock.look(now)
 
     def _find_spell(self, waits: Sequence[Wait]) -> int | None:

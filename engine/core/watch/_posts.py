@@ -26,7 +26,7 @@ _MOST_LINES = 24
 
 
 def write_post(board: Board, rank: int, post: Post) -> None:
-    while len(text := json.dumps(post, separators=",:").encode()) > POST_BYTES:
+    while len(text := json.dumps(post, separators=(",", ":")).encode()) > POST_BYTES:
         if len(post["waits"]) > 1:
             post["waits"].pop()
         else:
@@ -109,6 +109,7 @@ class Survey:
     def _line(self, waiting: list[tuple[int, Post]]) -> str:
         ranks, wait = [rank for rank, _ in waiting], waiting[0][1]
         seconds = max(each["seconds"] for _, each in waiting)
-        line = f"{list_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} waited {seconds:g} s for {wait['what']}"
+        verb = "has" if len(ranks) == 1 else "have"
+        line = f"{list_ranks(ranks)} {verb} waited {seconds:g} s for {wait['what']}"
         missing = self.missing(wait)
         return f"{line}; missing: {list_ranks(missing)}" if missing else line

@@ -26,6 +26,10 @@ class Lateness:
         self._asked_at: float | None = None
         self._warned_at = -math.inf
 
+    def allow(self, seconds: float) -> None:
+        """Do not halt the job for a shorter wait than that."""
+        self._halt_after = max(self._halt_after, seconds)
+
     def count_overdue(self, seconds: Sequence[float]) -> int:
         return sum(age >= min(self._warn_after, self._halt_after) - _ANSWER_SECONDS for age in seconds)
 

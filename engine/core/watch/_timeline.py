@@ -4,9 +4,9 @@ The file is whole JSON after every write. Several ranks may share one, and take 
 """
 
 import fcntl
-import itertools
 import json
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -33,8 +33,9 @@ class Timeline:
         self.marks_cycles = marks_cycles
         self._rank, self._size, self._origin = rank, size, clock.origin_ns
         self._rows: dict[str, int] = {}
-        self._busy_rows: dict[int, str] = {}  # by request
-        self._taken: set[str] = set()
+        self._busy_rows: dict[int, tuple[str, list[str]]] = {}  # by request, with the list to return to
+        self._free_rows: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._row_counts: Counter[tuple[str, str]] = Counter()
         self._events: list[str] = []
         about = {
             "name": "timeline",
@@ -71,12 +72,13 @@ class Timeline:
             was_seen = request in self._busy_rows and moment != _SUBMITTED
             if not was_seen:
                 self._take_row(request, collective(kind, bool(grouped), purpose), name, where)
-            place = f'"ts":{(time - self._origin) / 1000:.3f},"pid":{self._rows[self._busy_rows[request]]},"tid":0'
+            title, free = self._busy_rows[request]
+            place = f'"ts":{(time - self._origin) / 1000:.3f},"pid":{self._rows[title]},"tid":0'
             if was_seen:
                 arguments = f',"args":{{"bytes":{size},"refused":{json.dumps(bool(refused))}}}'
                 self._events.append(f'{{"ph":"E",{place}{arguments if moment == _FINISHED else ""}}}')
             if moment == _FINISHED:
-                self._taken.discard(self._busy_rows.pop(request))
+                free.append(self._busy_rows.pop(request)[0])
             else:
                 self._events.append(
                     f'{{"ph":"B","name":"{"NEGOTIATE_" * (moment == _SUBMITTED)}{step}",{place}}}'
@@ -84,18 +86,20 @@ class Timeline:
         if dropped:
             self._mark(f"{dropped} EVENTS WERE DROPPED", events[-1][1])
             self._busy_rows.clear()
-            self._taken.clear()
         self._flush()
 
     def _take_row(self, request: int, call: str, name: str | int | None, where: str) -> None:
-        """Unnamed requests take the first row that is free."""
-        if isinstance(name, str):
-            title = f"{call}.{name.partition(', number ')[0] if call == 'message' else name}{where}"
-            titles = itertools.chain([title], (f"{title} ({number})" for number in itertools.count(2)))
+        """Requests that have no name of their own take a numbered row that is free."""
+        if isinstance(name, str) and call != "message":
+            title, free = f"{call}.{name}{where}", []
         else:
-            titles = itertools.chain(f"{call}.noname.{number}{where}" for number in itertools.count())
-        title = self._busy_rows[request] = next(each for each in titles if each not in self._taken)
-        self._taken.add(title)
+            stem = f"{call}.{name.partition(', number ')[0] if isinstance(name, str) else 'noname'}"
+            free = self._free_rows[stem, where]
+            if not free:
+                free.append(f"{stem}.{self._row_counts[stem, where]}{where}")
+                self._row_counts[stem, where] += 1
+            title = free.pop()
+        self._busy_rows[request] = title, free
         if title not in self._rows:
             row = self._rows[title] = len(self._rows) * MAX_RANKS + self._rank + 1
             for key, arguments in (
