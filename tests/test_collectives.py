@@ -1,5 +1,7 @@
 """Every collective, dtype and layout against one process, on every back end."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,11 @@ def job(request):
     backend, ranks, variables = JOBS[request.param]
     with job_on(backend, ranks, **variables) as job:
         yield job
+
+
+def large(length):
+    """Where chunks are small, a tensor has many of them at a fraction of the length."""
+    return length // 12 | 1 if "ENGINE_CHUNK_BYTES" in os.environ else length
 
 
 def relaid(array, style):
@@ -96,7 +103,7 @@ def test_scale_factors(job):
 def test_averages_neither_overflow_nor_round_down(job):
     @job.run
     def _(rank, size):
-        for length in (1, 50_000):
+        for length in (1, large(50_000)):
             for value, dtype in [
                 (60000, "float16"),
                 (127, "int8"),
@@ -112,7 +119,7 @@ def test_sums_that_round_are_close_and_the_same_on_all_ranks(job):
     def check(rank, size):
         results = []
         for dtype, tolerance in (("float32", 1e-5), ("float64", 1e-13), ("float16", 4e-3)):
-            for length in (1, 3, 10_001, 300_001):
+            for length in (1, 3, large(10_001), large(300_001)):
                 arrays = [
                     np.random.default_rng(seed).standard_normal(length).astype(dtype) for seed in range(size)
                 ]
@@ -134,7 +141,7 @@ def test_half_types_accumulate_in_float32(job):
 
 def test_adasum(job):
     def check(rank, size):
-        shapes = [(), (0,), (3,), (7, 5), (size,), (13, 1601)]
+        shapes = [(), (0,), (3,), (7, 5), (size,), (13, large(1601))]
         results = []
         for dtype, tolerance in zip(FLOATS, (2e-3, 2e-2, 1e-5, 1e-12), strict=True):
             random = np.random.default_rng(0)
@@ -162,7 +169,7 @@ def test_adasum(job):
 def test_tensors_of_many_chunks(job):
     @job.run
     def _(rank, size):
-        for length in (4096, 4097, 32767, 32768, 32769, 700_001):
+        for length in (4096, 4097, *map(large, (32767, 32768, 32769, 700_001))):
             arrays = [sample(seed, length) for seed in range(size)]
             own, total = arrays[rank], reduce(arrays, engine.Sum)
             assert_same(engine.allreduce(own, op=engine.Sum), total)
@@ -263,7 +270,7 @@ def test_groups_of_mixed_dtypes_and_layouts(job):
 def test_ranks_may_differ_in_layout(job):
     @job.run
     def _(rank, size):
-        for shape in [(size, 2, 3), (2 * size, 7, 3, 5), (150 * size, 7), (size, 37, 1, 509)]:
+        for shape in [(size, 2, 3), (2 * size, 7, 3, 5), (150 * size, 7), (size, 37, 1, large(509))]:
             for dtype in ("uint8", "float16", "float32", "float64", "complex128"):
                 arrays = [sample(seed, shape, dtype) for seed in range(size)]
                 total = np.sum(arrays, 0, np.uint8) if dtype == "uint8" else reduce(arrays, engine.Sum)
@@ -300,7 +307,7 @@ def test_objects(job):
 def test_join(job):
     @job.run
     def _(rank, size):
-        for length in (1, 100_000, 1, 100_000):  # cold, then with a warm cache
+        for length in (1, large(100_000)) * 2:  # cold, then with a warm cache
             for step in range(rank):
                 total = engine.allreduce(
                     np.full(length, size, np.float32), name=f"join {length}" if step % 2 else None
@@ -341,7 +348,7 @@ def test_messages_round_a_ring(job):
                 engine.send(np.ones(1), 0)
             return
         ahead, behind = (rank + 1) % size, (rank - 1) % size
-        shapes = [(), (0, 3), (7, 5), (40_000,)]
+        shapes = [(1,), (0, 3), (7, 5), (large(400_000),)]
         sends = [
             engine.send_async(relaid(sample(10 * rank + tag, shape), tag + 1), ahead, tag)
             for tag in (0, 1)

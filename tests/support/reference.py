@@ -49,9 +49,8 @@ def reduce(arrays, op, prescale=1.0, postscale=1.0):
     if dtype == np.dtype(bool):
         return functools.reduce(fold, arrays).reshape(shape)
     if dtype in INTEGERS:
-        scale = np.frompyfunc(_scale_integer, 3, 1)
-        total = functools.reduce(fold, [scale(array.astype(object), prescale, 1) for array in arrays])
-        return (scale(total, postscale, divisor) % 2**64).astype(np.uint64).astype(dtype).reshape(shape)
+        total = functools.reduce(fold, [_scaled(array.astype(object), prescale, 1) for array in arrays])
+        return (_scaled(total, postscale, divisor) % 2**64).astype(np.uint64).astype(dtype).reshape(shape)
     real = np.float64 if dtype in (np.float64, np.complex128) else np.float32
     wide = dtype if dtype in COMPLEX else real
     with np.errstate(all="ignore"):
@@ -70,14 +69,16 @@ def adasum(arrays):
     )
 
 
-def _scale_integer(value, factor, divisor):
+def _scaled(integers, factor, divisor):
     if factor != 1:
-        return int(value * factor / divisor)
-    return abs(value) // divisor * (-1 if value < 0 else 1)
+        return np.frompyfunc(int, 1, 1)(integers * factor / divisor)
+    return integers if divisor == 1 else abs(integers) // divisor * np.sign(integers)
 
 
 def assert_same(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual.tobytes() == expected.tobytes():  # which is far quicker
+        return
     if actual.dtype.name == "bfloat16":
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     np.testing.assert_array_equal(actual, expected)

@@ -111,13 +111,17 @@ class Monitor:
         post: Post = {"blocked": spell, "seen": self._deadlock.see(now, spell)}
         overdue = self.lateness.count_overdue(seconds) if checks else 0
         is_full = is_asked or overdue or post["seen"] is not None
-        gist = (spell, post["seen"], is_full and (self._question, overdue, [wait.token for wait in waits]))
-        if (gist if any(gist) else None) != self._posted:
+        gist = None
+        if is_full:
+            # In a deadlock, the times in the report are kept within a fifth of the truth.
+            age = round(4 * math.log2(max([1, *seconds]))) if post["seen"] is not None else 0
+            gist = post.copy(), self._question, overdue, age, [wait.token for wait in waits]
+        if (news := gist or spell) != self._posted and not self._progress.has_halted:
             if is_full:
                 post |= details(waits, seconds) | {"answers": self._question, "overdue": overdue}
                 post |= {"host": socket.gethostname(), "process": os.getpid(), "stats": self.counters.read()}
             write_post(self._board, self._rank, post)
-            self._posted = gist if any(gist) else None
+            self._posted = news
         if checks:
             self.lateness.look(now, waits, seconds, self._heard_at)
             self._deadlock.look(now)

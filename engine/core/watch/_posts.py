@@ -10,6 +10,7 @@ tokens    of many more, oldest first; `overdue` says how many of them are, and `
 joined, host, process, stats
 """
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -86,7 +87,9 @@ class Survey:
         ]
 
     def waits(self) -> Iterator[tuple[int, Post]]:
-        return ((rank, wait) for rank, post in enumerate(self.posts) for wait in post.get("waits", ()))
+        """Every rank's first, then every rank's second, and so on."""
+        for row in itertools.zip_longest(*(post.get("waits", ()) for post in self.posts)):
+            yield from ((rank, wait) for rank, wait in enumerate(row) if wait is not None)
 
     def can_move(self) -> bool:
         return any(
@@ -107,7 +110,7 @@ class Survey:
         return "".join(f"\n  {line}" for line in lines)
 
     def _line(self, waiting: list[tuple[int, Post]]) -> str:
-        ranks, wait = [rank for rank, _ in waiting], waiting[0][1]
+        ranks, wait = sorted(rank for rank, _ in waiting), waiting[0][1]
         seconds = max(each["seconds"] for _, each in waiting)
         verb = "has" if len(ranks) == 1 else "have"
         line = f"{list_ranks(ranks)} {verb} waited {seconds:g} s for {wait['what']}"
