@@ -3,8 +3,10 @@
 The names here and in the adapters are the public interface. Every other module is private.
 """
 
+import importlib as _importlib
 import os.path as _path
 import pkgutil as _pkgutil
+import typing as _typing
 
 # In a source checkout, this folder hides the installed package, which has the compiled modules.
 if _path.exists(_path.join(__path__[0], "..", "CMakeLists.txt")):
@@ -44,3 +46,15 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+
+if _typing.TYPE_CHECKING:
+    from engine.launch._function import run as run
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        """For what most ranks never need."""
+        if name == "run":
+            return _importlib.import_module("engine.launch._function").run
+        if name == "elastic":
+            return _importlib.import_module("engine.elastic")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,9 +3,10 @@
 import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
+from engine import _horovod_variables
 from engine._errors import warn
 from engine.core._kernels import LEVELS
 
@@ -52,8 +53,13 @@ def _flag(text: str) -> bool:
     return _one_of(("0", "1", "false", "true"))(text) in ("1", "true")
 
 
-def _setting(default: object, parse: Callable[[str], object], *, shared: bool = False) -> Any:
-    return field(default=default, metadata={"parse": parse, "shared": shared})
+def _timeline(text: str) -> str:
+    return "" if text == "DYNAMIC" else text  # Horovod's leave to call start_timeline(), which needs none
+
+
+def _setting(default: object, parse: Callable[[str], object], *, shared: bool = False, also: str = "") -> Any:
+    """`also` is a variable of Horovod's with another name, which counts last."""
+    return field(default=default, metadata={"parse": parse, "shared": shared, "also": also})
 
 
 def read_variable(
@@ -77,6 +83,10 @@ def read_variable(
 class Settings:
     """docs/settings.md describes each. Ranks must agree on those marked shared, and on the back end."""
 
+    autotune: bool = _setting(False, _flag, shared=True)
+    autotune_log: str = _setting("", str)
+    autotune_steps_per_sample: int = _setting(10, integer(1, 1 << 20), shared=True)
+    autotune_warmup_samples: int = _setting(3, integer(0, 1 << 20), shared=True)
     backend: str = _setting("auto", _one_of(("auto", "shm", "gloo", "mpi")))
     cache_capacity: int = _setting(16384, integer(0, 1 << 20), shared=True)
     chunk_bytes: int = _setting(0, integer(0, 1 << 26), shared=True)
@@ -85,40 +95,62 @@ class Settings:
     fusion_threshold: int = _setting(128 << 20, integer(0, 1 << 62), shared=True)
     gpu_half_sums: bool = _setting(False, _flag)
     host_id: str = _setting("", str)
-    peer_timeout: float = _setting(30.0, _seconds)
+    peer_timeout: float = _setting(30.0, _seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")
     record_dir: str = _setting("", str)
     simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))
     stall_check_disable: bool = _setting(False, _flag)
     stall_check_time_seconds: float = _setting(60.0, _seconds)
     stall_shutdown_time_seconds: float = _setting(0.0, _seconds_or_never)
     start_timeout: float = _setting(120.0, _seconds)
-    timeline: str = _setting("", str)
+    timeline: str = _setting("", _timeline)
     timeline_all_ranks: bool = _setting(False, _flag)
     timeline_mark_cycles: bool = _setting(False, _flag)
+    explicit: frozenset[str] = frozenset()  # the names of the fields above that a variable has set
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
-        known = [f"ENGINE_{setting.name.upper()}" for setting in fields(cls)] + [
-            SECRET_VARIABLE,
-            RENDEZVOUS_VARIABLE,
-        ]
-        for variable in environ:
-            # Other programs use this prefix too, so only a near miss is worth a word.
-            if variable.startswith("ENGINE_") and variable not in known:
-                for meant in difflib.get_close_matches(variable, known, n=1, cutoff=0.85):
-                    warn(f"{variable} is not a setting; did you mean {meant}?")
-        return cls(
-            **{
-                setting.name: read_variable(
-                    environ, setting.name.upper(), setting.metadata["parse"], setting.default
-                )
-                for setting in fields(cls)
-            }
-        )
+        _warn_of_near_misses(environ)
+        given = {}
+        for setting in _SETTINGS:
+            if found := [each for each in _variables_of(setting) if environ.get(each, "").strip()]:
+                given[setting.name] = read_variable(environ, found[0], setting.metadata["parse"], None, [""])
+        _horovod_variables.notice_on_the_first_rank(environ)
+        return cls(**given, explicit=frozenset(given))
 
     def shared(self) -> dict[str, str]:
         return {"ENGINE_BACKEND": "auto" if self.backend == "shm" else self.backend} | {
             f"ENGINE_{setting.name.upper()}": repr(getattr(self, setting.name))
-            for setting in fields(self)
+            for setting in _SETTINGS
             if setting.metadata["shared"]
         }
+
+
+_SETTINGS = [setting for setting in fields(Settings) if setting.metadata]
+
+
+def _variables_of(setting: "Field[Any]") -> list[str]:
+    """The first that is set counts."""
+    name = setting.name.upper()
+    return [f"ENGINE_{name}", f"HOROVOD_{name}", *filter(None, [setting.metadata["also"]])]
+
+
+def set_variable(environ: dict[str, str], variable: str, text: str) -> None:
+    """So that it counts, whatever else was set. The ValueError for a bad text says what it must be."""
+    for setting in _SETTINGS:
+        if variable in _variables_of(setting):
+            setting.metadata["parse"](text)
+            for other in _variables_of(setting):
+                environ.pop(other, None)
+    environ[variable] = text
+
+
+def _warn_of_near_misses(environ: Mapping[str, str]) -> None:
+    """Other programs use these prefixes too, so only a near miss is worth a word."""
+    known = [variable for setting in _SETTINGS for variable in _variables_of(setting)]
+    known += [SECRET_VARIABLE, RENDEZVOUS_VARIABLE, *_horovod_variables.KNOWN]
+    for variable in environ:
+        if variable.startswith(("ENGINE_", "HOROVOD_")) and variable not in known:
+            prefix = variable[: variable.index("_") + 1]
+            names = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
+            for meant in difflib.get_close_matches(variable.removeprefix(prefix), names, n=1, cutoff=0.8):
+                warn(f"{variable} is not a setting; did you mean {prefix}{meant}?")

@@ -1,5 +1,6 @@
 """Horovod's questions about how it was built, and what the job is using."""
 
+import os
 from typing import TYPE_CHECKING
 
 from engine.backends.gloo import _loading
@@ -54,7 +55,12 @@ def mpi_enabled() -> bool:
 
 
 def gloo_enabled() -> bool:
-    return _runtime.is_initialized() and _runtime.running().network == "gloo"
+    """Whether the job uses Gloo, or was started as by `horovodrun --gloo`, whatever then carries its data."""
+    if not _runtime.is_initialized():
+        return False
+    session = _runtime.running()
+    is_asked_for = os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
+    return session.network == "gloo" or (is_asked_for and session.communicator is None)
 
 
 def mpi_threads_supported() -> bool:

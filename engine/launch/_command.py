@@ -1,16 +1,23 @@
 """The arguments of `engine run`."""
 
 import argparse
+import ctypes
 import functools
 import os
+import shlex
+import signal
+import sys
 from collections.abc import Callable
+from typing import NoReturn
 
-from engine import __version__
+from engine import __version__, _horovod_path, _horovod_variables
 from engine._settings import Settings, integer
-from engine.launch import _elastic_command, _hosts
+from engine.launch import _build_report, _config_file, _elastic_command, _hosts, _mpirun, _spelling, _tuning
 from engine.launch._job import run_job
 from engine.launch._remote import Reach
 from engine.net._placement import MAX_RANKS
+
+_PR_SET_PDEATHSIG = 1
 
 
 def _from_one_to(most: int) -> Callable[[str], int]:
@@ -25,8 +32,12 @@ def _from_one_to(most: int) -> Callable[[str], int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "Run a command as N ranks, on this host or over ssh."
+    parser.usage = "%(prog)s [-np N] [FLAG ...] COMMAND [ARGUMENT ...]"
+    _spelling.check_flags_first(parser)
     add = parser.add_argument
     add("-v", "--version", action="version", version=__version__)
+    add("-cb", "--check-build", action="store_true", help="list the frameworks and back ends, and stop")
+    add("--horovod", action="store_true", help="make `import horovod` give the engine")
     add(
         "-np",
         "--num-proc",
@@ -48,9 +59,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="use only these between hosts",
     )
     add("--start-timeout", metavar="SECONDS", help="how long to wait for hosts, and in init() for ranks")
+    add("--config-file", metavar="FILE", help="settings in YAML; flags win over it")
+    add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
+    add("--end-with", type=int, help=argparse.SUPPRESS)  # the process that has called engine.run()
+    _configure_launchers(parser)
     _elastic_command.configure(parser)
+    _tuning.configure(parser)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(handler=functools.partial(_run, parser))
+
+
+def _configure_launchers(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("launchers")
+    choice = group.add_mutually_exclusive_group()
+    for name, words in {
+        "gloo": "start the ranks ourselves, which is the default",
+        "mpi": "start them through mpirun",
+        "jsrun": "start them through LSF's jsrun",
+    }.items():
+        choice.add_argument(f"--{name}", action="store_const", const=name, dest="controller", help=words)
+    for flag in ("--mpi-args", "--binding-args"):
+        group.add_argument(
+            flag, type=_words, default=[], metavar="WORDS", help="passed on to mpirun or jsrun"
+        )
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
+
+
+def _lsf_allocation(size: int | None) -> _hosts.Hosts | None:
+    """On one host, its slots do not limit the ranks."""
+    if not (path := os.environ.get("LSB_DJOB_HOSTFILE")):
+        return None
+    slots = _hosts.read_file(path)
+    return slots if size is None or len(slots) > 1 else None
 
 
 def _choose_hosts(options: argparse.Namespace) -> _hosts.Hosts:
@@ -58,6 +104,8 @@ def _choose_hosts(options: argparse.Namespace) -> _hosts.Hosts:
         slots = _hosts.parse_list(options.hosts)
     elif options.hostfile is not None:
         slots = _hosts.read_file(options.hostfile)
+    elif allocation := _lsf_allocation(options.num_proc):
+        slots = allocation
     elif options.num_proc is None:
         raise ValueError("without -H or --hostfile, this is required: -np")
     else:
@@ -67,29 +115,93 @@ def _choose_hosts(options: argparse.Namespace) -> _hosts.Hosts:
     return _hosts.fill(slots, size)
 
 
-def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
-        parser.error("give a command to run, as in: engine run -np 2 python train.py")
+def _environment(options: argparse.Namespace) -> dict[str, str]:
+    """The ranks' variables. This gives the job's notice of what has no effect."""
     environment = dict(os.environ)
     environment.setdefault("PYTHONUNBUFFERED", "1")
+    sources = _tuning.apply(options.choices, environment)
     if options.start_timeout is not None:
         environment["ENGINE_START_TIMEOUT"] = options.start_timeout
     if options.network_interface:
         environment["GLOO_SOCKET_IFNAME"] = ",".join(options.network_interface)
         environment.setdefault("NCCL_SOCKET_IFNAME", "=" + environment["GLOO_SOCKET_IFNAME"])  # exactly these
+    if options.tcp:
+        environment["NCCL_IB_DISABLE"] = "1"
+    if options.horovod:
+        _horovod_path.add_to(environment)
+    if options.controller or options.horovod:
+        environment["HOROVOD_CONTROLLER"] = "mpi" if _uses_mpi(options) else "gloo"
+
+    idle = {"--disable-cache": "hosts are checked afresh for every job"} if options.disable_cache else {}
+    for flag, words in (("--mpi-args", options.mpi_args), ("--binding-args", options.binding_args)):
+        if words and not _uses_mpi(options):
+            idle[flag] = "it needs --mpi"
+    _horovod_variables.notice_for_the_job("engine run", environment, sources, idle)
+    return environment
+
+
+def _uses_mpi(options: argparse.Namespace) -> bool:
+    return options.controller in ("mpi", "jsrun")
+
+
+def _become_mpirun(
+    options: argparse.Namespace, command: list[str], environment: dict[str, str], reach: Reach
+) -> NoReturn:
+    given = vars(options).get
+    if given("min_num_proc") or given("host_discovery_script"):
+        raise ValueError(
+            f"an elastic job cannot be started through MPI; give --gloo, not {options.controller}"
+        )
+    wishes = _mpirun.Wishes(
+        options.mpi_args,
+        options.binding_args,
+        given("output_filename"),
+        bool(given("prefix_output_with_timestamp")),
+    )
+    program = "jsrun" if options.controller == "jsrun" else "mpirun"
+    words = _mpirun.command_line(program, command, environment, _choose_hosts(options), reach, wishes)
+    if given("verbose"):
+        print(f"engine run: {shlex.join(words)}", file=sys.stderr, flush=True)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a program would inherit so
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(words[0], words, environment)
+
+
+def _end_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGTERM, 0, 0, 0)))
+    if os.getppid() != parent:
+        sys.exit("engine run: the process that asked for this job has gone")
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.check_build:
+        print(_build_report.report())
+        return 0
+    if options.end_with:
+        _end_with(options.end_with)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("give a command to run, as in: engine run -np 2 python train.py")
     try:
+        if options.config_file is not None:
+            config = _config_file.read(options.config_file)
+            options.controller = options.controller or config.controller
+            options.choices = [*config.choices, *options.choices]
+        environment = _environment(options)
         settings = Settings.read(environment)  # one message now, and not one from each rank later
-        if settings.backend == "mpi":
-            raise ValueError("ENGINE_BACKEND is mpi, so the job must be started by mpirun")
         if options.ssh_identity_file and not os.access(options.ssh_identity_file, os.R_OK):
             raise ValueError(f"the identity file {options.ssh_identity_file} cannot be read")
+        names = environment.get("GLOO_SOCKET_IFNAME") or environment.get("HOROVOD_GLOO_IFACE", "")
+        interfaces = names.replace(",", " ").split()
+        reach = Reach(options.ssh_port, options.ssh_identity_file, interfaces, settings.start_timeout)
+        if _uses_mpi(options):
+            _become_mpirun(options, command, environment, reach)
+        if settings.backend == "mpi":
+            raise ValueError("ENGINE_BACKEND is mpi, so the job must be started by mpirun; give --mpi")
         elastic = _elastic_command.read(options)
         hosts = _choose_hosts(options) if elastic is None else None
     except ValueError as error:
         parser.error(str(error))
-    interfaces = environment.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
-    reach = Reach(options.ssh_port, options.ssh_identity_file, interfaces, settings.start_timeout)
     if hosts is None:
         return _elastic_command.run(elastic, command, environment, reach)
     return run_job(command, environment, hosts, reach)

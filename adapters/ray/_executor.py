@@ -1,0 +1,198 @@
+"""A job whose ranks are actors on a Ray cluster."""
+
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from engine import _horovod_variables
+from engine._settings import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Settings
+from engine.launch._hosts import places
+from engine.ray._library import ray
+from engine.ray._placement import Demand, start_workers
+
+_GRACE_SECONDS = 3.0  # for the other ranks to finish, after one has failed or the job has ended
+
+
+@dataclass
+class MiniSettings:
+    """What `RayExecutor.create_settings` returns."""
+
+    timeout_s: float = 30
+    placement_group_timeout_s: float = 100
+    nics: Iterable[str] | None = None
+    ssh_identity_file: str | None = None
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
+    return value
+
+
+class RayExecutor:
+    """`num_workers` ranks, packed together; or `num_workers_per_host` on each of `num_hosts` nodes."""
+
+    __module__ = "engine.ray"
+
+    @classmethod
+    def create_settings(
+        cls,
+        timeout_s: float = 30,
+        ssh_identity_file: str | None = None,
+        ssh_str: str | None = None,
+        placement_group_timeout_s: float = 100,
+        nics: Iterable[str] | None = None,
+    ) -> MiniSettings:
+        """`timeout_s` is how long `init()` waits for the other ranks. Nothing here needs ssh."""
+        return MiniSettings(timeout_s, placement_group_timeout_s, nics, ssh_identity_file)
+
+    def __init__(
+        self,
+        settings: MiniSettings,
+        num_workers: int | None = None,
+        num_hosts: int | None = None,
+        num_workers_per_host: int = 1,
+        cpus_per_worker: float = 1,
+        use_gpu: bool = False,
+        gpus_per_worker: float | None = None,
+        use_current_placement_group: bool = True,
+        min_workers: int | None = None,
+        max_workers: int | None = None,
+        reset_limit: int | None = None,
+        cooldown_range: Sequence[int] | None = None,
+        elastic_timeout: float = 600,
+        override_discovery: bool = True,
+    ) -> None:
+        if min_workers is not None or max_workers is not None:
+            raise ValueError("a job on Ray cannot be elastic; give num_workers, or use `engine run --min-np`")
+        if (num_workers is None) == (num_hosts is None):
+            raise ValueError("give either num_workers or num_hosts")
+        if gpus_per_worker and not use_gpu:
+            raise ValueError("gpus_per_worker needs use_gpu=True")
+        if use_gpu and gpus_per_worker is not None and gpus_per_worker <= 0:
+            raise ValueError(f"use_gpu needs gpus_per_worker above 0, not {gpus_per_worker!r}")
+        shape = (
+            (_count("num_workers", num_workers), 1, "PACK")
+            if num_hosts is None
+            else (
+                _count("num_hosts", num_hosts),
+                _count("num_workers_per_host", num_workers_per_host),
+                "STRICT_SPREAD",
+            )
+        )
+        gpus = (gpus_per_worker or 1) if use_gpu else 0
+        self._demand = Demand(*shape, cpus_per_worker, gpus, use_current_placement_group)
+        self._undo = ExitStack()
+        self.settings = settings
+        self.workers: list[Any] = []  # the actors, in rank order
+
+    @property
+    def num_workers(self) -> int:
+        return self._demand.bundles * self._demand.workers_per_bundle
+
+    def start(
+        self,
+        executable_cls: type | None = None,
+        executable_args: Sequence[Any] | None = None,
+        executable_kwargs: Mapping[str, Any] | None = None,
+        extra_env_vars: Mapping[str, object] | None = None,
+    ) -> None:
+        """Start the actors, and make an `executable_cls` in each, for `execute` to call functions on."""
+        if self.workers:
+            raise ValueError("the executor has been started already; call shutdown() first")
+        shared = self._shared_variables({name: str(value) for name, value in (extra_env_vars or {}).items()})
+        with ExitStack() as undo:
+            by_node = start_workers(self._demand, self.settings.placement_group_timeout_s, undo)
+            undo.callback(self._forget_workers)
+            self.workers = [worker for each in by_node.values() for worker in each]
+            self._place(by_node, shared)
+            if "engine.horovod" in sys.modules:  # before anything of the user's is unpickled
+                ray.get([worker.stand_in_for_horovod.remote() for worker in self.workers])
+            making = executable_cls, executable_args, executable_kwargs
+            self._results([worker.start_executable.remote(*making) for worker in self.workers])
+            self._undo = undo.pop_all()
+
+    def execute(self, fn: Callable[[Any], Any], callbacks: object = None) -> list[Any]:
+        """`fn(executable)` on every rank. As in Horovod, only an elastic job would use `callbacks`."""
+        return self._results([worker.execute.remote(fn) for worker in self._started()])
+
+    def execute_single(self, fn: Callable[[Any], Any]) -> Any:
+        """`fn(executable)` on rank 0."""
+        return ray.get(self._started()[0].execute.remote(fn))
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        callbacks: object = None,
+    ) -> list[Any]:
+        """`fn(*args, **kwargs)` on every rank. Returns the results in rank order."""
+        return self._results(self.run_remote(fn, args, kwargs))
+
+    def run_remote(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Start `run`, and return references for `ray.get`."""
+        positional, named = () if args is None else args, kwargs or {}
+        workers, call = self._started(), ray.put(lambda _: fn(*positional, **named))  # pickled once for all
+        return [worker.execute.remote(call) for worker in workers]
+
+    def shutdown(self) -> None:
+        """End the actors, and give their room back. `start` may follow."""
+        with self._undo:
+            if leaving := [worker.leave.remote() for worker in self.workers]:  # it completes a timeline
+                ray.wait(leaving, num_returns=len(leaving), timeout=_GRACE_SECONDS)
+
+    def _forget_workers(self) -> None:
+        self.workers = []
+
+    def _started(self) -> list[Any]:
+        if not self.workers:
+            raise ValueError("the executor has no workers; call start() first")
+        return self.workers
+
+    def _shared_variables(self, given: dict[str, str]) -> dict[str, str]:
+        variables = {SECRET_VARIABLE: secrets.token_hex(32), "HOROVOD_CONTROLLER": "gloo"}
+        variables["HOROVOD_START_TIMEOUT"] = str(self.settings.timeout_s)
+        if nics := self.settings.nics:
+            names = nics if isinstance(nics, str) else ",".join(sorted(nics))
+            variables |= {"GLOO_SOCKET_IFNAME": names, "NCCL_SOCKET_IFNAME": f"={names}"}
+        variables |= given
+        _horovod_variables.notice_for_the_job("engine.ray", variables)
+        Settings.read(variables)  # one message now, and not one from each rank later
+        return variables
+
+    def _place(self, by_node: dict[str, list[Any]], shared: dict[str, str]) -> None:
+        first = ray.get(self.workers[0].address.remote()) if len(by_node) > 1 else ""
+        updates = []
+        for node, ranks in places({node: len(workers) for node, workers in by_node.items()}).items():
+            common = {RENDEZVOUS_VARIABLE: first}
+            if self._demand.gpus:  # a rank finds its own at its local rank, and NCCL sees its neighbours'
+                own = ray.get([worker.get_gpu_ids.remote() for worker in by_node[node]])
+                in_turn = [str(gpu) for turn in zip(*own, strict=True) for gpu in turn]
+                common["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(in_turn))
+            updates += [
+                self.workers[rank].update_env_vars.remote(common | shared | ranks[rank]) for rank in ranks
+            ]
+        ray.get(updates)
+
+    def _results(self, calls: list[Any]) -> list[Any]:
+        """Raises the first failure. An actor outlives its function's, so ranks may be left waiting for it."""
+        results, pending = {}, calls
+        while pending:
+            (done,), pending = ray.wait(pending)
+            try:
+                results[done] = ray.get(done)
+            except Exception:
+                if pending and ray.wait(pending, num_returns=len(pending), timeout=_GRACE_SECONDS)[1]:
+                    for worker in self.workers:  # the failed one at once, which frees the rest
+                        worker.leave.remote()
+                raise
+        return [results[call] for call in calls]
