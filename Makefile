@@ -5,9 +5,9 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE  # the tests start a thousand interpreters
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch)
+SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch ray)
 
-.PHONY: $(SUITES) suite-main adapter-suites test quick everything lint demo bench clean
+.PHONY: $(SUITES) suite-main adapter-suites test quick everything lint compat demo bench clean
 
 test: everything lint
 	ci/package-check $(MAKE) --keep-going --no-print-directory suite-main adapter-suites
@@ -26,6 +26,15 @@ suite-keras-on-torch:
 	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest tests/on_tensorflow/test_keras.py
 suite-tensorflow-oldest:
 	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow --ignore tests/on_tensorflow/test_project.py
+suite-ray:  # Ray listens on every interface, so it gets none but loopback
+	tests/support/only-loopback .venv/ray/bin/python -m pytest tests/on_ray
+
+compat:
+	ci/setup-system
+	ci/setup test
+	ci/setup-variant tensorflow tensorflow-oldest
+	ci/setup-horovod
+	pytest tests/compat
 
 quick: everything
 	pytest -m "not slow"
@@ -33,7 +42,7 @@ quick: everything
 everything:
 	ci/setup-system
 	ci/setup test
-	ci/setup-variant gpu-headers mpich mxnet-1 mxnet-2 tensorflow tensorflow-oldest
+	ci/setup-variant gpu-headers mpich mxnet-1 mxnet-2 ray tensorflow tensorflow-oldest
 
 lint:
 	ci/setup test

@@ -115,8 +115,12 @@ def _choose_hosts(options: argparse.Namespace) -> _hosts.Hosts:
     return _hosts.fill(slots, size)
 
 
-def _environment(options: argparse.Namespace) -> dict[str, str]:
-    """The ranks' variables. This gives the job's notice of what has no effect."""
+def environment_for(options: argparse.Namespace) -> dict[str, str]:
+    """The ranks' variables. This reads the config file, and gives the job's notice of what has no effect."""
+    if options.config_file is not None:
+        config = _config_file.read(options.config_file)
+        options.controller = options.controller or config.controller
+        options.choices = [*config.choices, *options.choices]
     environment = dict(os.environ)
     environment.setdefault("PYTHONUNBUFFERED", "1")
     sources = _tuning.apply(options.choices, environment)
@@ -183,11 +187,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if not command:
         parser.error("give a command to run, as in: engine run -np 2 python train.py")
     try:
-        if options.config_file is not None:
-            config = _config_file.read(options.config_file)
-            options.controller = options.controller or config.controller
-            options.choices = [*config.choices, *options.choices]
-        environment = _environment(options)
+        environment = environment_for(options)
         settings = Settings.read(environment)  # one message now, and not one from each rank later
         if options.ssh_identity_file and not os.access(options.ssh_identity_file, os.R_OK):
             raise ValueError(f"the identity file {options.ssh_identity_file} cannot be read")

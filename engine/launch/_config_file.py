@@ -1,6 +1,7 @@
 """Reading the YAML file of `--config-file`."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,4 +91,6 @@ def _advice(key: str, known: Collection[str]) -> str:
 def _text(node: Any, where: str) -> str:
     if node.id != "scalar":
         raise ValueError(f"{where} must be a single value")
+    if node.tag in (f"{_YAML}int", f"{_YAML}float") and re.fullmatch(r"[0-9_]+(\.0*)?", node.value):
+        return str(node.value).replace("_", "").partition(".")[0]  # as in 65_536, or 10.0 from a program
     return str(node.value)

@@ -1,0 +1,1 @@
+"""The same programs under Horovod and under the engine. `make compat` runs them."""
