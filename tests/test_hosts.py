@@ -1,6 +1,7 @@
 """Jobs on hosts made of network namespaces, under each launcher."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -9,9 +10,11 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import engine
+from support import elastic
 from support.certificates import tls_variables
 from support.namespaces import SSH_PORT, Hosts
 from support.programs import eventually, is_alive, output_of, run
@@ -125,6 +128,40 @@ def test_ending_the_launcher_ends_the_remote_ranks(hosts, number):
         process.send_signal(number)
         assert process.stderr.read().count("saved") == (3 if number == signal.SIGTERM else 0)
     eventually(lambda: not any(map(is_alive, ids)))
+
+
+def test_an_elastic_job_outlives_rank_0s_host_and_takes_in_another(hosts, tmp_path):
+    def offer(*numbers):
+        return elastic.discovery(tmp_path, "\n".join(map(hosts.address, numbers)))
+
+    (tmp_path / "hold").touch()
+    options = {"launcher": launcher(hosts), "variables": hosts.variables}
+    with elastic.Job(tmp_path, "-np", 2, "--min-np", 1, offer(0, 1), **options) as job:
+        first = psutil.Process(int(job.wait_for(r"pid (\d+) is rank 0 of 2 on 10.77.0.1")[0]))
+        offer(0, 1, 2, 98)
+        job.wait_for(r"is rank \d of 3", 3)
+        os.kill(first.ppid(), signal.SIGKILL)  # the host's agent
+        job.wait_for(r"is rank 1 of 2 on 10.77.0.3")
+        results = job.check(2)
+    assert "lost the connection to 10.77.0.1, with rank 0; 10.77.0.1 stays out" in job.log
+    assert [(each["first"][0], each["place"][4]) for each in results] == [(1, 2), (2, 2)]
+
+
+def test_an_elastic_job_drops_a_host_that_is_cut_off(hosts, tmp_path):
+    (tmp_path / "hold").touch()
+    flags = "--min-np", 1, *slots(hosts, 1, 2)
+    options = {"launcher": launcher(hosts, on=0), "variables": hosts.variables | {"ENGINE_PEER_TIMEOUT": 2}}
+    with elastic.Job(tmp_path, *flags, **options) as job:
+        pids = job.wait_for(r"pid (\d+) is rank [12] of 3", 2)
+        hosts.run("switch", "ip", "link", "set", "eth0-1", "nomaster")
+        try:
+            job.wait_for("is rank 0 of 1")
+        finally:
+            hosts.run("switch", "ip", "link", "set", "eth0-1", "master", "eth0")
+            for pid in pids:  # or they would wait until their host notices
+                os.kill(int(pid), signal.SIGKILL)
+        job.check(1)
+    assert re.search(r"engine run: rank [12] .*, and was killed", job.log)
 
 
 SNIFFER = """

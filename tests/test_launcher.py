@@ -1,14 +1,17 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 
 import psutil
 import pyte
 import pytest
 
+from engine.net import _reports
 from support.programs import eventually, is_alive
 from support.ranks import clean_environment
 
@@ -154,6 +157,67 @@ def test_the_first_failure_is_the_jobs(failure, status, words):
     assert result.stderr.count("engine.PeerError: rank 1 ") == 2
 
 
+@pytest.mark.parametrize("ending", ["raise", "pass"])
+def test_a_frozen_rank_is_the_first_cause_and_is_ended(ending):
+    program = f"""
+        import signal, engine
+        from engine.net._reports import report
+        if rank == 1:
+            print(os.getpid())
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(100)
+        error = engine.PeerError("rank 1 does not respond; more words", 1)
+        report(os.environ, error)
+        {"raise error" if ending == "raise" else ""}
+    """
+    result = finish(command(3, program))
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "engine run: rank 1 does not respond")
+    assert not is_alive(int(result.stdout.split()[1]))
+
+
+def test_a_rank_that_left_too_early_is_named_though_it_succeeded():
+    result = finish(command(3, "import engine; engine.init(); rank == 2 or engine.barrier()"))
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("engine run: rank 2 has left the job")
+
+
+def test_a_loss_that_the_ranks_got_over_is_not_blamed():
+    program = """
+        import contextlib, engine
+        engine.init()
+        with contextlib.suppress(engine.PeerError):
+            engine.shutdown() if rank else engine.barrier()
+        engine.init()
+        sys.exit(0 if rank else 4)
+    """
+    assert finish(command(2, program)).stderr == "engine run: rank 0 exited with status 4\n"
+
+
+def test_output_goes_to_files_too_with_the_time(tmp_path):
+    (tmp_path / "rank.03").mkdir()
+    (tmp_path / "rank.03/stdout").write_text("of an earlier job\n")
+    flags = ["--output-filename", tmp_path, "--prefix-output-with-timestamp", "--verbose"]
+    script = "echo out $HOROVOD_RANK; printf err >&2"
+    result = finish([*ENGINE, "run", "-np", "11", *flags, "sh", "-c", script])
+    stamp = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d "
+    assert sorted(each.name for each in tmp_path.iterdir()) == [f"rank.{rank:02}" for rank in range(11)]
+    assert re.fullmatch(f"{stamp}out 3\n", (tmp_path / "rank.03/stdout").read_text())
+    assert re.fullmatch(f"{stamp}err\n", (tmp_path / "rank.10/stderr").read_text())
+    assert re.fullmatch(rf"({stamp}\[ ?\d+\] out \d+\n){{11}}", result.stdout)
+    assert re.search(f"{stamp}engine run: starting rank 0, .* on localhost: sh -c", result.stderr)
+    assert "engine run: rank 10 exited with status 0" in result.stderr
+
+
+def test_a_line_to_the_launcher_takes_only_what_has_the_proof():
+    with closing(_reports.LauncherEnd(b"secret")) as ours:
+        for secret in ("other", "secret"):
+            variables = {"ENGINE_JOB_SECRET": secret, _reports.LINE_VARIABLE: ours.name}
+            with closing(_reports.RankEnd(variables)) as theirs:
+                theirs.socket.send(b"x" * 100_000)
+                theirs.send({"kind": secret})
+        assert list(ours.receive()) == [{"kind": "secret"}]
+
+
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3) if rank else time.sleep(100)", 3)])
 def test_nothing_is_left_behind(ending, status):
     shared_before = set(os.listdir("/dev/shm"))
@@ -218,6 +282,7 @@ def test_suspending_the_launcher_suspends_the_ranks():
         (["--hostfile", "no-such-file", "true"], {}, 2, "no-such-file cannot be read"),
         (["-np", "2", "true"], {"ENGINE_BACKEND": "mpi"}, 2, "started by mpirun"),
         (["-np", "2", "--no-such-flag", "true"], {}, 2, "--no-such-flag"),
+        (["-np", "2", "--output-filename", "/dev/null/x", "true"], {}, 2, "cannot be made"),
         (["-np", "2", "no-such-program"], {}, 127, "cannot start 'no-such-program'"),
         (["-np", "2", "true"], {"ENGINE_CACHE_CAPACITY": "x"}, 2, "ENGINE_CACHE_CAPACITY is 'x'"),
     ],

@@ -4,6 +4,7 @@ from engine import _common
 from engine._common import *  # noqa: F403
 from engine.keras import _private
 from engine.keras import callbacks as callbacks
+from engine.keras import elastic as elastic
 from engine.keras._interface import DistributedOptimizer as DistributedOptimizer
 from engine.keras._interface import PartialDistributedOptimizer as PartialDistributedOptimizer
 from engine.keras._interface import allgather as allgather

@@ -2,6 +2,7 @@
 
 from engine import _common
 from engine._common import *  # noqa: F403
+from engine.mxnet import elastic as elastic
 from engine.mxnet._collectives import allgather as allgather
 from engine.mxnet._collectives import allreduce as allreduce
 from engine.mxnet._collectives import allreduce_ as allreduce_

@@ -7,6 +7,7 @@ from typing import Any as _Any
 from engine import _common
 from engine._common import *  # noqa: F403
 from engine.tensorflow import _derivatives
+from engine.tensorflow import elastic as elastic
 from engine.tensorflow._collectives import allgather as allgather
 from engine.tensorflow._collectives import allreduce as allreduce
 from engine.tensorflow._collectives import alltoall as alltoall

@@ -1,6 +1,7 @@
 """Horovod's PyTorch interface: `import engine.torch as hvd`."""
 
 from engine._common import *  # noqa: F403
+from engine.torch import elastic as elastic
 from engine.torch._autograd import collectives as _collectives
 from engine.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from engine.torch._batch_norm import convert_sync_batchnorm as convert_sync_batchnorm

@@ -28,8 +28,6 @@ class _Distributed(torch.optim.Optimizer):
     """Goes ahead of the wrapped optimizer's class among the bases of a new one."""
 
     _reducer: Reducer
-    _communicates: bool  # its gradients
-    _combines_steps: bool  # by Adasum, instead
     _skipping = False
     # The reducer's count of passes when the user last synchronized the gradients, and when that was
     # done for GradScaler.
@@ -78,14 +76,14 @@ class _Distributed(torch.optim.Optimizer):
         elif closure is not None:
             closure = functools.partial(self._evaluate, closure)
         elif self._unscaled_at != reducer.passes_seen:
-            if self._synchronized_at == reducer.passes_seen and self._communicates:
+            if self._synchronized_at == reducer.passes_seen and reducer.communicates:
                 warn(
                     "step() after synchronize() reduces the gradients a second time; "
                     "call it within `with optimizer.skip_synchronize():`"
                 )
             self._reduce()
         self._synchronized_at = self._unscaled_at = None
-        with combining_steps(reducer) if self._combines_steps else nullcontext():
+        with combining_steps(reducer) if reducer.combines_steps else nullcontext():
             return super().step(**kwargs) if closure is None else super().step(closure, **kwargs)
 
     # Otherwise PyTorch wraps this step as well as the inner one, and step hooks run twice.
@@ -105,14 +103,14 @@ class _Distributed(torch.optim.Optimizer):
 
     def _before_unscaling(self) -> None:
         passes = self._reducer.passes_seen
-        if self._combines_steps:  # doing this twice does no harm
+        if self._reducer.combines_steps:  # doing this twice does no harm
             share_overflow(self._reducer)
         elif not self._skipping and passes not in (self._synchronized_at, self._unscaled_at):
             self._reduce()
             self._unscaled_at = passes
 
     def _reduce(self) -> None:
-        if self._communicates:
+        if self._reducer.communicates:
             self._reducer.check_in_charge()
             self._reducer.ledger.finish(self._reducer)
 
@@ -126,7 +124,7 @@ class _Distributed(torch.optim.Optimizer):
         loss = closure()
         if reducer.passes_seen not in (reduced_at, self._synchronized_at):
             self._reduce()
-        if isinstance(self, torch.optim.LBFGS) and self._communicates:  # it branches on the loss
+        if isinstance(self, torch.optim.LBFGS) and reducer.communicates:  # it branches on the loss
             options = reducer.options
             loss = collectives.allreduce(
                 torch.as_tensor(loss).detach(), op=options.op, process_set=options.process_set
@@ -181,17 +179,13 @@ def DistributedOptimizer(
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     check_is_process_set(process_set)
-    if process_set.included() is None:
+    if not process_set._is_cut_short and process_set.included() is None:
         raise process_set._why_unusable()
     groups = _checked_groups(groups, num_groups)
 
-    has_peers = bool(process_set.included()) and len(process_set.ranks) > 1
-    communicates = has_peers and op != Adasum
     ledger = Ledger(Namespace(prefix, process_set), process_set, backward_passes_per_step)
     options = Options(compression, op, gradient_predivide_factor, process_set)
-    reducer = Reducer(
-        optimizer.param_groups, named_parameters, ledger, options, sparse_as_dense, communicates
-    )
+    reducer = Reducer(optimizer.param_groups, named_parameters, ledger, options, sparse_as_dense)
     try:
         reducer.refresh()
         reducer.set_groups(groups)
@@ -200,8 +194,7 @@ def DistributedOptimizer(
         raise
 
     wrapper: Any = object.__new__(type(type(optimizer).__name__, (_Distributed, type(optimizer)), {}))
-    vars(wrapper).update(vars(optimizer), _reducer=reducer, _communicates=communicates)
-    wrapper._combines_steps = has_peers and op == Adasum
+    vars(wrapper).update(vars(optimizer), _reducer=reducer)
     watch_scalers()
     if vars(wrapper).pop("step", None) is not None:
         # A scheduler has patched the old optimizer's step, to warn if it is never called.

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from engine.core._runtime import Average
+from engine.core._runtime import Adasum, Average, watch_restarts
 from engine.torch._streams import Producers
 from engine.torch._transfers import DenseTransfer, Options, SparseTransfer
 from engine.training._ledger import ABSENT, DENSE, Ledger, Transfer, split_evenly
@@ -37,14 +37,13 @@ class Reducer:
         ledger: Ledger,
         options: Options,
         sparse_as_dense: bool,
-        hooked: bool,
     ) -> None:
         self.param_groups = param_groups
         self.ledger = ledger
         self.options = options
         self.passes_seen = 0
         self._sparse_as_dense = sparse_as_dense
-        self._hooked = hooked
+        self._choose_role()
         self._parameters: list[torch.Tensor] = []
         self._sharers: list[weakref.WeakSet[Reducer]] = []
         self._indices: dict[int, int] = {}  # by id
@@ -62,6 +61,25 @@ class Reducer:
                 f"named_parameters leaves out {len(unnamed)} of the optimizer's parameters, "
                 f"the first of shape {tuple(unnamed[0].shape)}"
             )
+        watch_restarts(self)
+
+    def restart(self) -> None:
+        for index in self.ledger.begun:  # it may be half reduced
+            self._parameters[index].grad = None
+        self.ledger.abandon()
+        self.passes_seen += 1  # whatever was synchronized no longer counts
+        if self.options.process_set.process_set_id is not None and self._lost is None:
+            self._choose_role()
+            _remove_hooks(self._hooks)
+            self._hooks.clear()
+            self.refresh()
+
+    def _choose_role(self) -> None:
+        """A set that the job is too small for has peers, so that a step fails and does not go on alone."""
+        process_set = self.options.process_set
+        has_peers = process_set._is_cut_short or (bool(process_set.included()) and len(process_set.ranks) > 1)
+        self.communicates = has_peers and self.options.op != Adasum  # its gradients
+        self.combines_steps = has_peers and self.options.op == Adasum
 
     def set_groups(self, groups: int | Iterable[Iterable[torch.Tensor]]) -> None:
         if isinstance(groups, int):
@@ -97,7 +115,7 @@ class Reducer:
                     )
                 if parameter.requires_grad:
                     trained += 1
-                    if self._hooked and index not in self._hooks and not is_lazy(parameter):
+                    if self.communicates and index not in self._hooks and not is_lazy(parameter):
                         self._hook(index)
         return trained
 

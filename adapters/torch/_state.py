@@ -109,8 +109,13 @@ def broadcast_optimizer_state(
     state = None if is_root else _replace(outline, _Placeholder, make_room)
     collectives.grouped_broadcast_(tensors, root_rank, "#optimizer", process_set)
     if state is not None:
-        load_in_place(optimizer, lambda: optimizer.load_state_dict(state))
-        _undo_casts(optimizer, state)
+        load_exactly(optimizer, state)
+
+
+def load_exactly(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """The optimizer takes over the state's tensors."""
+    load_in_place(optimizer, lambda: optimizer.load_state_dict(state))
+    _undo_casts(optimizer, state)
 
 
 def load_in_place(optimizer: torch.optim.Optimizer, load: Callable[[], None]) -> None:

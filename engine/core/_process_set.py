@@ -46,7 +46,14 @@ class ProcessSet:
             return None
         if self._global_rank is None:
             raise not_initialized()
+        if self._port is None and self._is_cut_short:
+            raise self._why_unusable()
         return self._port is not None
+
+    @property
+    def _is_cut_short(self) -> bool:
+        """Whether an elastic job has become too small for it."""
+        return self._global_rank is not None and self.ranks[-1] >= len(global_process_set.ranks)
 
     def _split(self, own: list[int], everyones: list[list[int]]) -> None:
         """As after `Comm.Split`, each rank may have given another communicator, or a null one."""
@@ -65,6 +72,12 @@ class ProcessSet:
         if self.process_set_id is None:
             return ValueError(
                 f"{self} is not registered; give it to init() or add_process_set() on every rank"
+            )
+        if self._is_cut_short:
+            return ValueError(
+                f"{self} needs rank {self.ranks[-1]}, but the job now has a size of "
+                f"{len(global_process_set.ranks)}; raise --min-np, or make the sets from size() inside the "
+                "function that elastic.run wraps"
             )
         return ValueError(f"rank {self._global_rank} is not a member of {self}")
 

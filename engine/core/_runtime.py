@@ -4,22 +4,37 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Iterable
-from typing import Any
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
-from engine._errors import PeerError
+from engine._errors import EngineError, PeerError
 from engine._settings import Settings
 from engine.core import _calls, _handles
+from engine.core._carried_sets import CarriedSets
+from engine.core._elastic import Elastic
 from engine.core._leaving import wait_until_submitted
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set, not_initialized
 from engine.core._session import Session
 from engine.net import _mpi
 from engine.net._launchers import find_launch, find_placement
-from engine.net._reports import report_lost_peer
+from engine.net._membership import is_elastic
+from engine.net._placement import Placement
+from engine.net._reports import report
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
+
+class Restartable(Protocol):
+    def restart(self) -> None:
+        """The engine has started afresh, perhaps with other ranks. Forget what was under way."""
+
+
 _session: Session | None = None
+_elastic: Elastic | None = None
+_has_reported = False
+_restartables: "weakref.WeakValueDictionary[int, Restartable]" = weakref.WeakValueDictionary()
 _changing = threading.RLock()
 
 
@@ -42,7 +57,7 @@ def init(
     `process_sets` are registered at once.
     Calling this again does nothing, unless a rank has been lost: then the ranks meet afresh.
     """
-    global _session
+    global _elastic
     with _changing:
         if _session is not None and (_session.forked or not _session.progress.has_halted):
             return
@@ -54,17 +69,91 @@ def init(
             process_sets = None
         static_sets = [_as_process_set(each) for each in process_sets or () if each is not global_process_set]
         settings = Settings.read(os.environ)
+        if _elastic is None and is_elastic(os.environ):
+            _elastic = Elastic()
+        if _elastic is not None and comm is not None:
+            raise ValueError("an elastic job chooses its own ranks, so init() takes no comm")
+        _start(settings, comm, static_sets)
+
+
+def restart() -> None:
+    """Leave the other ranks and meet them again, with the same process sets."""
+    with _changing:
+        sets = [each for number, each in running().sets.items() if number]
+        _start(Settings.read(os.environ), None, sets if _elastic is None else [])
+
+
+def _start(settings: Settings, comm: Any, static_sets: Sequence[ProcessSet]) -> None:
+    global _session
+    if _elastic is not None:
+        if _session is not None:
+            _elastic.sets.keep(_session)
+        _stop()
+        _session = _elastic.start(settings, static_sets, _open_session)
+    else:
         launch = find_launch(os.environ, settings)
-        on_loss = functools.partial(report_lost_peer, launch.given_secret, launch.rank)
-        shutdown()
+        _stop()
         try:
-            placement = find_placement(launch, comm, settings)
-            if placement.communicator is not None:
-                _shut_down_before_mpi()
-            _session = Session(placement, settings, static_sets, on_loss)
-        except PeerError:
-            on_loss()
+            _session = _open_session(find_placement(launch, comm, settings), settings, static_sets)
+        except PeerError as error:
+            _report(error)
             raise
+        _report(None)
+    for each in list(_restartables.values()):
+        each.restart()
+
+
+def _open_session(
+    placement: Placement, settings: Settings, static_sets: Sequence[ProcessSet] = ()
+) -> Session:
+    if placement.communicator is not None:
+        _shut_down_before_mpi()
+    return Session(placement, settings, static_sets, _on_loss)
+
+
+def _on_loss() -> None:
+    if isinstance(error := halt_cause(), PeerError):
+        _report(error)
+
+
+def _report(error: PeerError | None) -> None:
+    global _has_reported
+    if _elastic is not None:
+        _elastic.member.report(error)
+    elif error is not None or _has_reported:
+        report(os.environ, error)
+    _has_reported = error is not None
+
+
+def halt_cause() -> EngineError | None:
+    """What every operation fails with, if the engine has halted."""
+    port = global_process_set._port
+    try:
+        if port is not None and port.progress.has_halted:
+            _calls.barrier(global_process_set)
+    except EngineError as error:
+        return error
+    return None
+
+
+def check_results() -> None:
+    """Raise unless all results so far are sound. A GPU's are handed out before they are complete."""
+    session = running()
+    for port in (each._port for each in session.sets.values() if each._port is not None):
+        while session.progress.gpus_are_at_work(port.lane):
+            time.sleep(0.001)
+    if error := halt_cause():
+        raise error
+
+
+def elastic() -> Elastic | None:
+    """None unless `init()` has found the job to be elastic."""
+    return _elastic
+
+
+def watch_restarts(watcher: Restartable) -> None:
+    """For as long as it lives."""
+    _restartables[id(watcher)] = watcher
 
 
 @functools.cache
@@ -76,21 +165,35 @@ def _shut_down_before_mpi() -> None:
 
 def shutdown() -> None:
     """Stop this rank's engine, which also happens at exit. A rank that still needs it gets a PeerError."""
-    global _session
     with _changing:
-        if _session is not None and not _session.forked:
-            session, _session = _session, None
-            session.close()
+        _stop()
+        if _elastic is not None:
+            _elastic.sets = CarriedSets()
+
+
+def _stop() -> None:
+    global _session
+    if _session is not None and not _session.forked:
+        session, _session = _session, None
+        if _elastic is not None:  # or the launcher would take it for frozen
+            _elastic.member.say("pause")
+        session.close()
+
+
+def _at_exit() -> None:
+    shutdown()
+    if _elastic is not None:  # a framework may take seconds more to exit, and the others need not wait
+        _elastic.member.say("exit")
 
 
 def _after_fork() -> None:
-    global _changing
-    _changing = threading.RLock()
+    global _changing, _elastic
+    _changing, _elastic = threading.RLock(), None
     if _session is not None:
         _session.disown()
 
 
-atexit.register(shutdown)
+atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)
 
 
@@ -137,7 +240,9 @@ def is_homogeneous() -> bool:
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set of ranks. Every rank of the job calls this, members or not."""
     process_set = _as_process_set(process_set)
-    running().add([process_set], "add_process_set")
+    session = running()
+    if _elastic is None or not _elastic.sets.claim(process_set):
+        session.add([process_set], "add_process_set")
     return process_set
 
 
@@ -147,7 +252,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     session = running()
     if not process_set.process_set_id:
         return False
-    session.remove(process_set)
+    session.remove(session.sets[process_set.process_set_id])  # in an elastic job, two objects may share it
     return True
 
 

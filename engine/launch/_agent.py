@@ -1,4 +1,4 @@
-"""What the launcher runs on each host of a job that has several.
+"""What the launcher runs on each host of a job that has several, or that is elastic.
 
 Orders arrive on the standard input, so neither the secret nor the command is on a command line, and no
 shell touches them. The end of that input is the end of the launcher, and so of the ranks.
@@ -13,12 +13,13 @@ from engine.launch._frames import FrameReader, write_frame
 from engine.launch._local import LocalRanks
 from engine.launch._loop import STOP_SIGNALS, Loop
 from engine.launch._probing import Answerer, Probe, try_all
+from engine.net._reports import Message
 
 
 class _Agent:
     def __init__(self) -> None:
         self._loop = Loop()
-        self._is_over = self._has_started = False
+        self._is_over = False
         self._answerer: Answerer | None = None
         self._ranks = LocalRanks(self._loop, self)
         self._reader = FrameReader(lambda kind, *rest: getattr(self, f"_{kind}")(*rest), self._misunderstood)
@@ -28,20 +29,23 @@ class _Agent:
 
     def run(self) -> None:
         with closing(self._ranks):
-            while not self._is_over and (self._ranks.running or not self._has_started):
+            while not self._is_over:
                 self._loop.turn(None)
         self._loop.drain()
 
     def wrote(self, rank: int, target: int, data: bytes) -> None:
         write_frame(1, "wrote", rank, target, data.decode("latin-1"))
 
-    def lost_a_peer(self, rank: int) -> None:
-        write_frame(1, "lost_a_peer", rank)
+    def said(self, rank: int, message: Message) -> None:
+        write_frame(1, "said", rank, message)
+
+    def paused(self, rank: int, is_stopped: bool) -> None:
+        write_frame(1, "paused", rank, is_stopped)
 
     def exited(self, rank: int, status: int) -> None:
         write_frame(1, "exited", rank, status)
 
-    def failed(self, status: int, words: str) -> None:
+    def failed(self, status: int, words: str, ranks: Sequence[int] = ()) -> None:
         write_frame(1, "failed", status, words)
         self._is_over = True
 
@@ -55,26 +59,32 @@ class _Agent:
 
     def _offer(self, secret: str, name: str, allowed: Sequence[str] | None) -> None:
         """`allowed` is None if there is no other host."""
+        self._withdraw()
         self._secret = secret.encode()
         self._answerer = None if allowed is None else Answerer(self._secret, name, allowed)
         write_frame(1, "answer", self._answerer and self._answerer.offer)
+
+    def _withdraw(self) -> None:
+        if self._answerer is not None:
+            self._answerer.close()
+            self._answerer = None
 
     def _probe(self, probes: Sequence[Probe]) -> None:
         write_frame(1, "answer", try_all(self._secret, probes))
 
     def _start(self, folder: str, command: list[str], environment: dict[str, str], *rest: Any) -> None:
         places, windows = rest
-        if self._answerer is not None:
-            self._answerer.close()
         with suppress(OSError):  # without it, a command with a full path still works
             os.chdir(folder)
-        self._has_started = True
         own = {key: value for key, value in os.environ.items() if not key.startswith(("ENGINE_", "HOROVOD_"))}
         by_rank = {int(rank): place for rank, place in places.items()}
         self._ranks.start(command, own | environment | {"PWD": os.getcwd()}, by_rank, windows, None)
 
-    def _signal(self, number: int) -> None:
-        self._ranks.send(number)
+    def _signal(self, number: int, only: int | None = None) -> None:
+        self._ranks.send(number, only)
+
+    def _tell(self, rank: int, message: Message) -> None:
+        self._ranks.tell(rank, message)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,96 @@
 """The arguments of `engine run` that make a job elastic."""
 
 import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
+from engine._settings import _seconds, integer, read_variable
+from engine.launch import _display, _hosts
+from engine.launch._driver import Elastic, run_elastic_job
 from engine.launch._remote import Reach
+from engine.net._placement import MAX_RANKS
+
+_TIMEOUT_SECONDS = 600.0
+_NEED_ELASTIC = ("max_np", "slots_per_host", "elastic_timeout", "reset_limit", "blacklist_cooldown_range")
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def check(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
+
+    return check
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add them."""
+    _display.configure(parser)
+    add = parser.add_argument_group("elastic training", "--min-np or a script turns it on.").add_argument
+    count: dict[str, Any] = {"type": _checked(integer(1, MAX_RANKS)), "metavar": "N"}
+    add("--min-np", "--min-num-proc", **count, help="go on with as few ranks as this; by default, -np")
+    add("--max-np", "--max-num-proc", **count, help="use no more slots than this")
+    add("--host-discovery-script", metavar="FILE", help="it prints the hosts, and is run every second")
+    add("--slots-per-host", **count, help="for hosts that the script prints with no number; by default, 1")
+    add("--elastic-timeout", type=_checked(_seconds), metavar="SECONDS", help="how long to wait for slots")
+    add("--reset-limit", type=_checked(integer(0, 1 << 31)), metavar="N", help="fail after so many resets")
+    add(
+        "--blacklist-cooldown-range",
+        type=_checked(_seconds),
+        nargs=2,
+        metavar=("MIN", "MAX"),
+        help="use a failed slot again after MIN seconds, which double up to MAX; by default, never",
+    )
 
 
-def read(options: argparse.Namespace) -> Any:
+def read(options: argparse.Namespace) -> Elastic | None:
     """None if the job is not elastic. A bad argument raises ValueError."""
-    return None
+    _display.choose(options)
+    script = options.host_discovery_script
+    if options.min_np is None and script is None:
+        for name in (name for name in _NEED_ELASTIC if getattr(options, name) is not None):
+            flag = "--" + name.replace("_", "-")
+            print(f"engine run: {flag} does nothing without --min-np or a discovery script", file=sys.stderr)
+        return None
+    if options.num_proc is None and options.min_np is None:
+        raise ValueError("with --host-discovery-script, this is required: -np")
+    size, most = options.num_proc or options.min_np, options.max_np or MAX_RANKS
+    least = options.min_np or size
+    if least > size:
+        raise ValueError(f"--min-np is {least}, which is more than -np, {size}")
+    if size > most:
+        raise ValueError(f"--max-np is {most}, but the job needs {size} ranks to start")
+    cooldown = options.blacklist_cooldown_range
+    if cooldown and cooldown[0] > cooldown[1]:
+        raise ValueError("--blacklist-cooldown-range takes the shorter time first")
+    return Elastic(
+        _fixed_hosts(options, size),
+        script,
+        options.slots_per_host or 1,
+        size,
+        least,
+        most,
+        options.elastic_timeout or read_variable(os.environ, "ELASTIC_TIMEOUT", _seconds, _TIMEOUT_SECONDS),
+        math.inf if options.reset_limit is None else options.reset_limit,
+        cooldown and (cooldown[0], cooldown[1]),
+    )
+
+
+def _fixed_hosts(options: argparse.Namespace, size: int) -> _hosts.Hosts:
+    if (script := options.host_discovery_script) is not None:
+        if options.hosts is not None or options.hostfile is not None:
+            raise ValueError("--host-discovery-script takes the place of -H and --hostfile")
+        if not script.strip() or (os.path.isfile(script) and not os.access(script, os.X_OK)):
+            raise ValueError(f"the host discovery script {script!r} is not executable; use chmod +x")
+        return {}
+    hosts = _hosts.given(options.hosts, options.hostfile) or {"localhost": size}
+    _hosts.fill(hosts, size)
+    return hosts
 
 
 def run(elastic: Any, command: list[str], environment: dict[str, str], reach: Reach) -> int:
-    raise NotImplementedError
+    return run_elastic_job(command, environment, elastic, reach)

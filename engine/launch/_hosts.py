@@ -3,7 +3,7 @@
 import json
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,18 +18,28 @@ _ENTRY = re.compile(
 )
 
 
+def _parse(where: str, entry: str, default: int = 1, least: int = 1) -> tuple[str, int]:
+    match = _ENTRY.fullmatch(entry)
+    if not match or (slots := int(match["short"] or match["long"] or default)) < least:
+        raise ValueError(f"{where}: {entry[:200]!r} is not HOST, HOST:N or HOST slots=N, with N from {least}")
+    return match["name"], slots
+
+
 def _collect(entries: Iterable[tuple[str, str]], source: str) -> Hosts:
     """Each entry comes with where it stands. A host that is listed again gets more slots, as under MPI."""
     hosts: Hosts = {}
     for where, entry in entries:
-        match = _ENTRY.fullmatch(entry)
-        slots = int(match["short"] or match["long"] or 1) if match else 0
-        if not match or not slots:
-            raise ValueError(f"{where}: {entry!r} is not HOST, HOST:N or HOST slots=N, with N from 1")
-        hosts[match["name"]] = hosts.get(match["name"], 0) + slots
+        name, slots = _parse(where, entry)
+        hosts[name] = hosts.get(name, 0) + slots
     if not hosts:
         raise ValueError(f"{source} names no host")
     return hosts
+
+
+def _entries(data: bytes, source: str) -> Iterator[tuple[str, str]]:
+    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))
+    entries = (" ".join(line.partition("#")[0].split()) for line in lines)
+    return ((f"{source}, line {at}", entry) for at, entry in enumerate(entries, 1) if entry)
 
 
 def parse_list(text: str) -> Hosts:
@@ -41,9 +51,22 @@ def read_file(path: str) -> Hosts:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"the host file {path} cannot be read: {error.strerror}") from None
-    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))
-    entries = (" ".join(line.partition("#")[0].split()) for line in lines)
-    return _collect(((f"{path}, line {at}", entry) for at, entry in enumerate(entries, 1) if entry), path)
+    return _collect(_entries(data, path), path)
+
+
+def given(text: str | None, path: str | None) -> Hosts | None:
+    """From -H or --hostfile, if there is either."""
+    return parse_list(text) if text is not None else read_file(path) if path is not None else None
+
+
+def parse_discovered(data: bytes, default_slots: int) -> Hosts:
+    """What a discovery script has printed, which may be nothing. As in Horovod, a host counts once."""
+    hosts: Hosts = {}
+    for where, entry in _entries(data, "its output"):
+        name, slots = _parse(where, entry, default_slots, 0)
+        if hosts.setdefault(name, slots) != slots:
+            raise ValueError(f"{where}: {name} is listed with {hosts[name]} slots, and again with {slots}")
+    return hosts
 
 
 def fill(slots: Hosts, size: int) -> Hosts:

@@ -3,86 +3,107 @@
 import functools
 import os
 import secrets
+import shlex
 import signal
-import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from pathlib import Path
 
 from engine._errors import list_ranks
 from engine._settings import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
+from engine.launch import _display
+from engine.launch._causes import Cause, Causes, ending, signal_name
 from engine.launch._hosts import Hosts, is_local, places
 from engine.launch._local import LocalRanks, Window
 from engine.launch._loop import STOP_SIGNALS, Loop
 from engine.launch._output import Console, Source
-from engine.launch._remote import Reach, RemoteRanks
+from engine.launch._remote import Agents, Reach, RemoteRanks
 from engine.net._interfaces import LOOPBACK
+from engine.net._membership import ELASTIC_VARIABLE
+from engine.net._reports import Message
 
-_REPORT_SECONDS = 3.0  # after a rank fails, for the others to notice and say so
+REPORT_SECONDS = 3.0  # after a rank fails, for the others to notice and say so
 _SAVE_SECONDS = 10.0  # after a signal to stop, before SIGKILL
-_TICK_SECONDS = 0.5
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
 
 
 def run_job(command: Sequence[str], environment: dict[str, str], hosts: Hosts, reach: Reach) -> int:
     """Run the ranks. Returns the status of the one that failed first, as a shell would give it."""
     environment = environment | {SECRET_VARIABLE: secrets.token_hex(32)}
-    job = _Job(sum(hosts.values()))
+    environment.pop(ELASTIC_VARIABLE, None)
+    by_host = places(hosts)
+    by_rank = {rank: place for each in by_host.values() for rank, place in each.items()}
+    job = Job(len(by_rank))
+    for rank in by_rank:
+        job.number(rank, rank)
+    for host, each in by_host.items():
+        job.note(f"starting {list_ranks(list(each))} on {host}: {shlex.join(map(str, command))}")
     ranks: LocalRanks | RemoteRanks
     if all(map(is_local, hosts)):
         environment[RENDEZVOUS_VARIABLE] = LOOPBACK if len(hosts) > 1 else ""
-        by_rank = {rank: place for each in places(hosts).values() for rank, place in each.items()}
         ranks = local = LocalRanks(job.loop, job)
         start = functools.partial(local.start, command, environment, by_rank, job.windows(), 0)
     else:
         ranks = remote = RemoteRanks(job.loop, job, reach, job.shower)
-        start = functools.partial(remote.start, command, environment, places(hosts), job.windows())
+        start = functools.partial(remote.start, command, environment, by_host, job.windows())
     with closing(ranks):
         job.watch(ranks, start)
     return job.conclude()
 
 
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+class Job:
+    """It ends with its first failure. Processes go by the numbers that they were started under."""
 
+    tick_seconds = 0.5
 
-class _Cause(NamedTuple):
-    status: int
-    words: str
-    rank: int | None = None
-
-
-class _Job:
     def __init__(self, size: int) -> None:
         self.loop = Loop()
-        self._console = Console()
-        self._tags = [f"[{rank:>{len(str(size - 1))}}] " for rank in range(size)]
-        self._console.sources = [Source(tag, target) for tag in self._tags for target in (1, 2)]
-        self._causes: list[_Cause] = []
-        self._lost_a_peer: set[int] = set()
+        self._display = _display.chosen
+        self._console = Console(self._display.with_time)
+        self._digits = len(str(size - 1))
+        self._rank_of: dict[int, int] = {}
+        self._sources: dict[int, list[Source]] = {}
+        self._copies: set[Path] = set()
+        self._causes = Causes()
+        self._stopped_at: dict[int, float] = {}  # of those that a signal has stopped
         self._next_signal: tuple[float, int] | None = None  # when to send which
         self._stopping = False
         for number in (*STOP_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP):
             self.loop.on_signal(number, self._on_signal)
 
+    def number(self, process: int, rank: int) -> None:
+        """From now on the process is shown as that rank."""
+        self._rank_of[process] = rank
+        if process not in self._sources:
+            self._sources[process] = [Source("", 1), Source("", 2)]
+            self._console.sources += self._sources[process]
+        for source, name in zip(self._sources[process], ("stdout", "stderr"), strict=True):
+            source.tag, source.copy = f"[{rank:>{self._digits}}] ", self._copy(rank, name)
+
+    def note(self, words: str) -> None:
+        if self._display.is_verbose:
+            self._console.say(words)
+
     def windows(self) -> list[Window]:
         sizes = map(self._console.terminal_size, (1, 2))
-        return [size and (size.lines, max(size.columns - len(self._tags[0]), 1)) for size in sizes]
+        margin = len(f"{self._console.stamp()}[] ") + self._digits
+        return [size and (size.lines, max(size.columns - margin, 1)) for size in sizes]
 
     def shower(self, host: str) -> Callable[[bytes], None]:
         self._console.sources.append(Source(f"[{host}] ", 2))
         return functools.partial(self._console.feed, self._console.sources[-1])
 
-    def watch(self, ranks: LocalRanks | RemoteRanks, start: Callable[[], None]) -> None:
+    def watch(self, ranks: LocalRanks | Agents, start: Callable[[], None]) -> None:
         self._ranks = ranks
         start()
-        while ranks.running:
-            self.loop.turn(_TICK_SECONDS)
+        while self._goes_on():
+            self.loop.turn(self.tick_seconds)
             self._console.tick()
-            if self._next_signal is not None and time.monotonic() >= self._next_signal[0]:
+            self._tick()
+            if self._next_signal is not None and self.loop.now >= self._next_signal[0]:
                 number = self._next_signal[1]
-                if running := ranks.running:
-                    self._console.say(f"sending {_signal_name(number)} to {list_ranks(running)}")
+                if running := sorted(self._rank_of[each] for each in ranks.running):
+                    self._console.say(f"sending {signal_name(number)} to {list_ranks(running)}")
                 self._stop(number)
 
     def conclude(self) -> int:
@@ -90,31 +111,65 @@ class _Job:
         self.loop.drain()
         for source in self._console.sources:
             self._console.feed(source, b"")
-        if not self._causes:
+        if (cause := self._causes.first()) is None:
             return 0
-        cause = min(self._causes, key=lambda each: each.rank in self._lost_a_peer)
         self._console.say(cause.words)
         return cause.status
 
-    def wrote(self, rank: int, target: int, data: bytes) -> None:
-        self._console.feed(self._console.sources[2 * rank + target - 1], data)
+    def wrote(self, process: int, target: int, data: bytes, /) -> None:
+        self._console.feed(self._sources[process][target - 1], data)
 
-    def lost_a_peer(self, rank: int) -> None:
-        self._lost_a_peer.add(rank)
+    def said(self, process: int, message: Message, /) -> None:
+        if message["kind"] == "report" and not self._stopping:
+            self._causes.hear(self._rank_of[process], message)
 
-    def exited(self, rank: int, status: int) -> None:
-        if status < 0:
-            self._fail(_Cause(128 - status, f"rank {rank} was killed by {_signal_name(-status)}", rank))
-        elif status:
-            self._fail(_Cause(status, f"rank {rank} exited with status {status}", rank))
+    def paused(self, process: int, is_stopped: bool, /) -> None:
+        if is_stopped:
+            self._stopped_at[process] = self.loop.now
+        else:
+            self._stopped_at.pop(process, None)
 
-    def failed(self, status: int, words: str) -> None:
-        self._fail(_Cause(status, words))
+    def exited(self, process: int, status: int, /) -> None:
+        cause = ending(self._rank_of[process], status)
+        self.note(cause.words)
+        if status:
+            self._fail(cause)
 
-    def _fail(self, cause: _Cause) -> None:
+    def failed(self, status: int, words: str, /, ranks: Sequence[int] = ()) -> None:
+        self._fail(Cause(status, words, tuple(ranks)))
+
+    def _goes_on(self) -> bool:
+        return bool(self._ranks.running)
+
+    def _tick(self) -> None:
+        """Ranks may catch their PeerError and succeed, which would leave a frozen one there for ever."""
+        if self._stopped_at and self._next_signal is None:
+            running = self._ranks.running
+            frozen = [each for each in self._causes.lost() if each in self._stopped_at and each in running]
+            if frozen and self._stopped_at.keys() >= set(running):
+                self._fail(Cause(1, self._causes.words_on(frozen[0]), (frozen[0],)))
+
+    def _copy(self, rank: int, name: str) -> Path | None:
+        if self._display.folder is None:
+            return None
+        path = self._display.folder / f"rank.{rank:0{self._digits}}" / name
+        try:
+            if path not in self._copies:
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(b"")
+                self._copies.add(path)
+        except OSError as error:
+            self._console.say(f"cannot write {path}: {error.strerror}")
+            return None
+        return path
+
+    def _fail(self, cause: Cause) -> None:
         if not self._stopping:  # from then on, failures are our own doing
-            self._causes.append(cause)
-            self._next_signal = self._next_signal or (time.monotonic() + _REPORT_SECONDS, signal.SIGTERM)
+            self._causes.failures.append(cause)
+            self._end_soon()
+
+    def _end_soon(self) -> None:
+        self._next_signal = self._next_signal or (self.loop.now + REPORT_SECONDS, signal.SIGTERM)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
@@ -123,11 +178,11 @@ class _Job:
         elif number in _PASSED_SIGNALS:
             self._ranks.send(number)
         else:
-            self._causes.append(_Cause(128 + number, f"stopped by {_signal_name(number)}"))
+            self._causes.failures.append(Cause(128 + number, f"stopped by {signal_name(number)}"))
             self._stop(signal.SIGKILL if self._stopping and number == signal.SIGINT else number)
 
     def _stop(self, number: int) -> None:
         self._stopping = True
         self._ranks.send(number)
         self._ranks.send(signal.SIGCONT)  # a stopped rank cannot act on it
-        self._next_signal = time.monotonic() + _SAVE_SECONDS, signal.SIGKILL
+        self._next_signal = self.loop.now + _SAVE_SECONDS, signal.SIGKILL

@@ -15,23 +15,26 @@ from engine._cores import usable_cores
 from engine._settings import SECRET_VARIABLE
 from engine.launch._loop import Loop
 from engine.launch._processes import Processes
-from engine.net._reports import Reports
+from engine.net._reports import LINE_VARIABLE, LauncherEnd, Message
 
 Window = Sequence[int] | None  # the lines and columns of a terminal
 
 
 class Events(Protocol):
-    def wrote(self, rank: int, target: int, data: bytes) -> None: ...
-    def lost_a_peer(self, rank: int) -> None: ...
-    def exited(self, rank: int, status: int) -> None: ...
-    def failed(self, status: int, words: str) -> None: ...
+    """A process goes by the number that it was started under. Only in an elastic job is that not its rank."""
+
+    def wrote(self, rank: int, target: int, data: bytes, /) -> None: ...
+    def said(self, rank: int, message: Message, /) -> None: ...
+    def paused(self, rank: int, is_stopped: bool, /) -> None: ...
+    def exited(self, rank: int, status: int, /) -> None: ...
+    def failed(self, status: int, words: str, /, ranks: Sequence[int] = ()) -> None: ...
 
 
 class LocalRanks:
     def __init__(self, loop: Loop, events: Events) -> None:
         self._loop = loop
         self._events = events
-        self._reports: Reports | None = None
+        self._lines: dict[int, LauncherEnd] = {}
         loop.on_signal(signal.SIGCHLD, self._reap)
         self._processes = Processes()
 
@@ -48,15 +51,16 @@ class LocalRanks:
         reader: int | None,
     ) -> None:
         """`windows` are for stdout and stderr. The rank `reader` gets our standard input."""
-        self._reports = reports = Reports(environment[SECRET_VARIABLE].encode(), places)
-        self._loop.on_readable(reports.socket.fileno(), lambda: reports.receive(self._events.lost_a_peer))
         # Left alone, each rank would start a compute thread for every core.
-        threads = max(1, usable_cores(os.sched_getaffinity(0)) // len(places))
+        threads = max(1, usable_cores(os.sched_getaffinity(0)) // (len(self.running) + len(places)))
         environment = {"OMP_NUM_THREADS": str(threads), **environment}
         for rank, place in places.items():
+            self._lines[rank] = line = LauncherEnd(environment[SECRET_VARIABLE].encode())
+            self._loop.on_readable(line.socket.fileno(), functools.partial(self._listen, rank))
+            variables = {**environment, **place, LINE_VARIABLE: line.name}
             ends = [self._open_output(rank, target, window) for target, window in enumerate(windows, 1)]
             try:
-                self._processes.start(rank, command, {**environment, **place}, rank == reader, *ends)
+                self._processes.start(rank, command, variables, rank == reader, *ends)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 return self._events.failed(status, f"cannot start {command[0]!r}: {error.strerror}")
@@ -64,13 +68,27 @@ class LocalRanks:
                 for end in ends:
                     os.close(end)
 
-    def send(self, number: int) -> None:
-        self._processes.send(number)
+    def send(self, number: int, only: int | None = None) -> None:
+        self._processes.send(number, only)
+
+    def tell(self, rank: int, message: Message) -> None:
+        if rank in self._lines:
+            self._lines[rank].send(message)
 
     def close(self) -> None:
         self._processes.close()
-        if self._reports is not None:
-            self._loop.forget(self._reports.socket.fileno())
+        for rank in list(self._lines):
+            self._hang_up(rank)
+
+    def _listen(self, rank: int) -> None:
+        for message in self._lines[rank].receive():
+            self._events.said(rank, message)
+
+    def _hang_up(self, rank: int) -> None:
+        self._listen(rank)
+        line = self._lines.pop(rank)
+        self._loop.forget(line.socket.fileno())
+        line.close()
 
     def _open_output(self, rank: int, target: int, window: Window) -> int:
         """Returns the rank's end. It is a terminal if the user's is, so programs draw as they would alone."""
@@ -86,4 +104,7 @@ class LocalRanks:
     def _reap(self, _: int) -> None:
         # Of ranks that are found dead together, one that was killed is the likelier cause.
         for rank, status in sorted(self._processes.reap(), key=lambda ended: ended[1] >= 0):
+            self._hang_up(rank)
             self._events.exited(rank, status)
+        for rank, is_stopped in self._processes.pauses():
+            self._events.paused(rank, is_stopped)

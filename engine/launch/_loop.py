@@ -3,13 +3,17 @@
 import os
 import selectors
 import signal
+import time
 from collections.abc import Callable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_LONGEST_TURN_SECONDS = 1.0
 
 
 class Loop:
     def __init__(self) -> None:
+        self.now = 0.0  # in seconds. It stands still while the job is suspended, so no deadline passes then.
+        self._turned_at = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[int, Callable[[int], object]] = {}
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -45,8 +49,11 @@ class Loop:
     def turn(self, timeout: float | None) -> bool:
         """Returns whether anything happened."""
         events = self._selector.select(timeout)
+        before, self._turned_at = self._turned_at, time.monotonic()
+        self.now += min(self._turned_at - before, _LONGEST_TURN_SECONDS)
         for key, _ in events:
-            key.data()
+            if self._selector.get_map().get(key.fd) is key:  # else an earlier handler has forgotten it
+                key.data()
         return bool(events)
 
     def drain(self) -> None:

@@ -6,6 +6,7 @@ import re
 import select
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 _LONGEST_LINE = 1 << 20  # characters held back while waiting for the end of a line
 _SNAPSHOT_SECONDS = 2.0
@@ -19,6 +20,7 @@ class Source:
 
     tag: str
     target: int  # the descriptor of ours that it goes to
+    copy: Path | None = None  # a file that also gets its lines
     unfinished: str = ""  # since the last newline, cut to what carriage returns have left visible
     logged: str = ""  # the last snapshot of that
     since: float = 0.0  # when that was taken, or the line began
@@ -38,8 +40,9 @@ class Console:
     the finished lines, and is redrawn there. In a log it gets a snapshot now and then.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, with_time: bool) -> None:
         self.sources: list[Source] = []
+        self._with_time = with_time
         self._terminals = {target for target in (1, 2) if os.isatty(target)}
         self._rows_drawn = 0
 
@@ -64,10 +67,16 @@ class Console:
             source.unfinished = ""
         if lines:
             source.logged, source.since = "", time.monotonic()
-        self._print(source.target, "".join(f"{source.tag}{_visible(line)}\n" for line in lines))
+        stamp, lines = self.stamp(), list(map(_visible, lines))
+        self._print(source.target, "".join(f"{stamp}{source.tag}{line}\n" for line in lines))
+        if lines and source.copy is not None:
+            self._append(source, source.copy, "".join(f"{stamp}{line}\n" for line in lines))
 
     def say(self, message: str) -> None:
-        self._print(2, f"engine run: {message}\n")
+        self._print(2, f"{self.stamp()}engine run: {message}\n")
+
+    def stamp(self) -> str:
+        return time.strftime("%Y-%m-%d %H:%M:%S ") if self._with_time else ""
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -76,7 +85,16 @@ class Console:
             due = now - source.since >= _SNAPSHOT_SECONDS and source.target not in self._terminals
             if due and line.strip() and line != source.logged:
                 source.logged, source.since = line, now
-                self._print(source.target, f"{source.tag}{line}\n")
+                self._print(source.target, f"{self.stamp()}{source.tag}{line}\n")
+
+    def _append(self, source: Source, path: Path, text: str) -> None:
+        """It is opened each time, since a job may have more ranks than we may have descriptors."""
+        try:
+            with path.open("a", encoding="utf-8", errors="surrogateescape") as file:
+                file.write(text)
+        except OSError as error:
+            source.copy = None
+            self.say(f"cannot write {path} any more: {error.strerror}")
 
     def _print(self, target: int, finished: str) -> None:
         size = self.terminal_size(target)

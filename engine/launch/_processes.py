@@ -51,10 +51,19 @@ class Processes:
         self._ranks[rank] = process
         self._tell_guardian(f"+{process.pid}")
 
-    def send(self, number: int) -> None:
+    def send(self, number: int, only: int | None = None) -> None:
         for rank in self.running:
-            with suppress(OSError):
-                os.killpg(self._ranks[rank].pid, number)
+            if only in (None, rank):
+                with suppress(OSError):
+                    os.killpg(self._ranks[rank].pid, number)
+
+    def pauses(self) -> Iterator[tuple[int, bool]]:
+        """The ranks that have been stopped or continued since the last call, each with whether it stands."""
+        ranks = {self._ranks[rank].pid: rank for rank in self.running}
+        with suppress(ChildProcessError):
+            while changed := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
+                if changed.si_pid in ranks:
+                    yield ranks[changed.si_pid], changed.si_code != os.CLD_CONTINUED
 
     def reap(self) -> Iterator[tuple[int, int]]:
         """The ranks that have ended since the last call, each with its status, negative for a signal."""

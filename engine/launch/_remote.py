@@ -20,7 +20,7 @@ from engine.launch._hosts import is_local
 from engine.launch._local import Events, Window
 from engine.launch._loop import STOP_SIGNALS, Loop
 
-_SSH_FAILED = 255
+SSH_FAILED = 255
 _GOODBYE_SECONDS = 5.0
 # They describe the launcher's own host or login.
 _NOT_PASSED = re.compile(
@@ -53,16 +53,25 @@ class Reach:
         return [*ssh, host, shlex.join(["exec", "env", *paths, *agent])]
 
 
-class _Host:
+class Agent:
+    """The launcher's end. `on_end` is called when the connection has ended, for whatever reason."""
+
     def __init__(
-        self, name: str, command: list[str], loop: Loop, events: Events, show: Callable[[bytes], object]
+        self,
+        name: str,
+        command: list[str],
+        loop: Loop,
+        events: Events,
+        show: Callable[[bytes], object],
+        on_end: Callable[["Agent"], object],
     ) -> None:
         self.name = name
         self.running: list[int] = []
         self.answers: list[Any] = []
+        self.failure: tuple[int, str] | None = None  # a status and words, if it has given up
         self.has_ended = False
         self.is_dismissed = False
-        self._events = events
+        self._events, self._on_end = events, on_end
         self._reader = FrameReader(self._on_frame, show)
         (orders, self._orders), (output, theirs), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
         self.process = subprocess.Popen(
@@ -77,73 +86,75 @@ class _Host:
         if not self.is_dismissed:
             write_frame(self._orders, kind, *arguments)
 
+    def start(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        places: Mapping[int, Mapping[str, str]],
+        windows: Sequence[Window],
+    ) -> None:
+        passed = {name: value for name, value in environment.items() if not _NOT_PASSED.fullmatch(name)}
+        self.order("start", os.getcwd(), command, passed, places, windows)
+        self.running += places
+
     def dismiss(self) -> None:
         if not self.is_dismissed:
             self.is_dismissed = True
             os.close(self._orders)
-
-    def check_connection(self) -> None:
-        if self.has_ended and self.running:
-            lost, self.running = self.running, []
-            self._events.failed(_SSH_FAILED, f"lost the connection to {self.name}, with {list_ranks(lost)}")
 
     def _on_frame(self, kind: str, *arguments: Any) -> None:
         if kind == "answer":
             self.answers.append(arguments[0])
         elif kind == "wrote":
             self._events.wrote(arguments[0], arguments[1], arguments[2].encode("latin-1"))
-        elif kind == "lost_a_peer":
-            self._events.lost_a_peer(*arguments)
+        elif kind == "said":
+            self._events.said(*arguments)
+        elif kind == "paused":
+            self._events.paused(*arguments)
         elif kind == "exited":
             self.running = [rank for rank in self.running if rank != arguments[0]]
             self._events.exited(*arguments)
         elif kind == "failed":
-            self.running.clear()
-            self._events.failed(arguments[0], f"{self.name}: {arguments[1]}")
+            self.failure = arguments[0], f"{self.name}: {arguments[1]}"
 
     def _on_output(self, data: bytes) -> None:
         self._reader.feed(data)
-        self.has_ended = not data
-        self.check_connection()
+        if not data:
+            self.has_ended = True
+            self._on_end(self)
 
 
-class RemoteRanks:
+def cannot_start(names: Sequence[str]) -> str:
+    return (
+        f"cannot start the engine on {', '.join(names)}; it needs ssh with no password, and the "
+        f"engine installed for {sys.executable} there too"
+    )
+
+
+def no_answer(names: Sequence[str], reach: Reach) -> str:
+    return f"{', '.join(names)} did not answer within {reach.start_timeout:g} s (--start-timeout)"
+
+
+def lost_connection(name: str, ranks: Sequence[int]) -> str:
+    return f"lost the connection to {name}" + (f", with {list_ranks(ranks)}" if ranks else "")
+
+
+def no_program(error: FileNotFoundError) -> str:
+    return f"cannot start {error.filename!r}, which other hosts need"
+
+
+class Agents:
     def __init__(
         self, loop: Loop, events: Events, reach: Reach, shower: Callable[[str], Callable[[bytes], object]]
     ) -> None:
         """`shower` gives what shows the output of a host's ssh."""
         self._loop, self._events, self._reach, self._shower = loop, events, reach, shower
-        self._hosts: list[_Host] = []
+        self._hosts: list[Agent] = []
         self._is_called_off = False
 
     @property
     def running(self) -> list[int]:
         return [rank for host in self._hosts for rank in host.running]
-
-    def start(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        places: Mapping[str, Mapping[int, Mapping[str, str]]],
-        windows: Sequence[Window],
-    ) -> None:
-        passed = {name: value for name, value in environment.items() if not _NOT_PASSED.fullmatch(name)}
-        try:
-            for name in places:
-                agent = self._reach.agent_command(name)
-                self._hosts.append(_Host(name, agent, self._loop, self._events, self._shower(name)))
-            network = self._find_network(environment[SECRET_VARIABLE])
-        except FileNotFoundError as error:
-            return self._events.failed(127, f"cannot start {error.filename!r}, which other hosts need")
-        except ValueError as error:
-            return self._events.failed(_SSH_FAILED, str(error))
-        for host in self._hosts:
-            variables = passed | network.get(host.name, {})
-            if RENDEZVOUS_VARIABLE in passed and network:  # the user's may name a port
-                variables[RENDEZVOUS_VARIABLE] = passed[RENDEZVOUS_VARIABLE]
-            host.order("start", os.getcwd(), command, variables, places[host.name], windows)
-            host.running = list(places[host.name])
-            host.check_connection()
 
     def send(self, number: int) -> None:
         self._is_called_off = self._is_called_off or number in STOP_SIGNALS
@@ -168,6 +179,44 @@ class RemoteRanks:
             host.process.kill()
             host.process.wait()
 
+    def _connect(self, name: str, on_end: Callable[[Agent], object]) -> Agent:
+        command = self._reach.agent_command(name)
+        self._hosts.append(Agent(name, command, self._loop, self._events, self._shower(name), on_end))
+        return self._hosts[-1]
+
+
+class RemoteRanks(Agents):
+    """On hosts that do not change."""
+
+    def start(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        places: Mapping[str, Mapping[int, Mapping[str, str]]],
+        windows: Sequence[Window],
+    ) -> None:
+        try:
+            for name in places:
+                self._connect(name, self._check_connection)
+            network = self._find_network(environment[SECRET_VARIABLE])
+        except FileNotFoundError as error:
+            return self._events.failed(127, no_program(error))
+        except ValueError as error:
+            return self._events.failed(SSH_FAILED, str(error))
+        for host in self._hosts:
+            variables = {**environment, **network.get(host.name, {})}
+            if RENDEZVOUS_VARIABLE in environment and network:  # the user's may name a port
+                variables[RENDEZVOUS_VARIABLE] = environment[RENDEZVOUS_VARIABLE]
+            host.order("withdraw")
+            host.start(command, variables, places[host.name], windows)
+            self._check_connection(host)
+
+    def _check_connection(self, host: Agent) -> None:
+        if host.has_ended and host.running:
+            lost, host.running = host.running, []
+            status, words = host.failure or (SSH_FAILED, lost_connection(host.name, lost))
+            self._events.failed(status, words, lost)
+
     def _find_network(self, secret: str) -> dict[str, dict[str, str]]:
         """By host: the variables that tell its ranks how to reach the others."""
         allowed = self._reach.interfaces if len(self._hosts) > 1 else None
@@ -183,20 +232,14 @@ class RemoteRanks:
         }
 
     def _ask(self, orders: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        deadline = time.monotonic() + self._reach.start_timeout
+        deadline = self._loop.now + self._reach.start_timeout
         count = len(self._hosts[0].answers)
         for host in self._hosts:
             host.order(*orders[host.name])
         while silent := [host for host in self._hosts if len(host.answers) == count]:
             if ended := [host.name for host in silent if host.has_ended]:
-                raise ValueError(
-                    f"cannot start the engine on {', '.join(ended)}; it needs ssh with no password, and the "
-                    f"engine installed for {sys.executable} there too"
-                )
-            if self._is_called_off or time.monotonic() > deadline:
-                names = ", ".join(host.name for host in silent)
-                raise ValueError(
-                    f"{names} did not answer within {self._reach.start_timeout:g} s (--start-timeout)"
-                )
+                raise ValueError(cannot_start(ended))
+            if self._is_called_off or self._loop.now > deadline:
+                raise ValueError(no_answer([host.name for host in silent], self._reach))
             self._loop.turn(0.1)
         return {host.name: host.answers[-1] for host in self._hosts}

@@ -7,11 +7,12 @@ has stays absent, as it would in one process.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import numpy
 
-from engine._errors import MismatchError
+from engine._errors import MismatchError, PeerError, StallError
 from engine.core import _runtime
 from engine.core._process_set import ProcessSet
 from engine.training._collectives import numpy_collectives as _collectives
@@ -141,6 +142,17 @@ class Ledger:
             self._close_window(gradients, _DISCARDED)
         self._passes_made.clear()
 
+    def abandon(self) -> None:
+        """Forget the window, whose engine has stopped, and be as a new rank's ledger is."""
+        for transfer in self._transfers.values():
+            with suppress(Exception):
+                transfer.wait()
+        if self._census is not None:
+            with suppress(Exception):
+                _runtime.synchronize(self._census)
+        self._last_ending = None
+        self._open_window()
+
     def _open_window(self) -> None:
         self._passes_made: dict[int, int] = {}
         self._ready: set[int] = set()  # the gradients that have had all their passes
@@ -191,6 +203,9 @@ class Ledger:
                     self._send(unit, [forms[member] for member in unit], gradients)
             transfers = list(self._transfers.values())
             wait_for_all(lambda transfer: transfer.wait(), transfers)
+        except (PeerError, StallError):
+            self.abandon()  # or the handles would hold their tensors for ever
+            raise
         except Exception:
             self._open_window()
             raise

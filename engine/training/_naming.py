@@ -46,6 +46,16 @@ def next_label(kind: str, process_set: ProcessSet) -> str:
     return f"{kind}{_made[counted] - 1}"
 
 
+def labels_made() -> dict[tuple[str, tuple[int, ...]], int]:
+    return dict(_made)
+
+
+def continue_labels(made: Mapping[tuple[str, tuple[int, ...]], int]) -> None:
+    """Count on from another rank's `labels_made()`, as a rank must that has joined the job late."""
+    _made.clear()
+    _made.update(made)
+
+
 def _scope(process_set: ProcessSet) -> tuple[int, ...]:
     return () if process_set is global_process_set else tuple(process_set.ranks)
 

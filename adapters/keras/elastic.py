@@ -1,0 +1,168 @@
+"""Horovod's elastic training for Keras: `hvd.elastic`."""
+
+import numbers
+from typing import Any
+
+import numpy
+
+from engine.keras import _private
+from engine.keras._library import IS_KERAS_3, keras
+from engine.keras._optimizer import is_optimizer, variables_of
+from engine.training._elastic import run
+from engine.training._state import HostsUpdatedInterrupt, ObjectState, State, StateHandler
+from engine.training._variables import VariablesHandler
+
+__all__ = [
+    "CommitStateCallback",
+    "HostsUpdatedInterrupt",
+    "KerasState",
+    "ObjectState",
+    "State",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
+
+Logs = dict[str, Any] | None
+
+
+class _Handler(VariablesHandler):
+    """Of a layer, a model or an optimizer."""
+
+    def _variables(self) -> list[Any]:
+        if not is_optimizer(self.value):
+            return list(self.value.weights)
+        variables = variables_of(self.value)
+        inner = getattr(self.value, "inner_optimizer", self.value)
+        if not IS_KERAS_3 and _private.learning_rate_schedule(inner) is None:  # Keras 2 leaves it out
+            variables.append(inner.learning_rate)
+        return variables
+
+    def _read(self, variables: list[Any]) -> list[Any]:
+        read = keras.backend.batch_get_value if not IS_KERAS_3 else lambda each: [one.numpy() for one in each]
+        return list(map(numpy.array, read(variables)))
+
+    def _write(self, variables: list[Any], values: list[Any]) -> None:
+        pairs = list(zip(variables, map(numpy.array, values), strict=True))
+        if not IS_KERAS_3:
+            return keras.backend.batch_set_value(pairs)  # type: ignore[no-any-return]
+        for variable, value in pairs:
+            variable.assign(value)
+
+
+class KerasState(ObjectState):
+    """A built model, its optimizer, and other values. Each argument becomes an attribute.
+
+    Models, layers and optimizers are restored in place. `backend` has no effect.
+    """
+
+    def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any) -> None:
+        if not isinstance(model, keras.layers.Layer):
+            raise TypeError(f"expected a Keras model, not {type(model).__name__}")
+        optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+        if model.built and is_optimizer(optimizer) and not _private.is_built(optimizer):
+            _private.build(optimizer, model.trainable_weights)  # a new rank needs somewhere to put the slots
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        if not is_optimizer(value) and not isinstance(value, keras.layers.Layer):
+            return None
+        if not (_private.is_built(value) if is_optimizer(value) else value.built):
+            raise ValueError(f"the state's {type(value).__name__} has no variables yet; build it first")
+        return _Handler(value)
+
+
+class _Counter(keras.callbacks.Callback):
+    """Keeps a number in the state. It may hear of the same event twice."""
+
+    def __init__(self, state: ObjectState, name: str) -> None:
+        super().__init__()
+        self.state: Any = state
+        if name not in state._saved_state:
+            state._track(name, getattr(state, name, 0))
+        vars(state).setdefault("_counters", {})[name] = self
+
+
+class UpdateEpochStateCallback(_Counter):
+    """Keeps `state.epoch`, the number of finished epochs, across resets."""
+
+    def __init__(self, state: ObjectState) -> None:
+        super().__init__(state, "epoch")
+        self._begun: int | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._begun = self.state.epoch
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._begun is not None:
+            self.state.epoch, self._begun = self._begun + 1, None
+
+
+class _TrueOnce:
+    """As a model's `stop_training`, it ends the epoch: Keras looks after each batch, and after the epoch."""
+
+    _answer = True
+
+    def __bool__(self) -> bool:
+        answer, self._answer = self._answer, False
+        return answer
+
+
+class UpdateBatchStateCallback(_Counter):
+    """Keeps `state.batch`, the number of the epoch's finished batches, and shortens an epoch that resumes."""
+
+    def __init__(self, state: ObjectState) -> None:
+        super().__init__(state, "batch")
+        self._before: int | None = None
+
+    @property
+    def ends_epoch(self) -> bool:
+        steps = None if self._before is None else self.params.get("steps")
+        return bool(steps and self.state.batch >= steps)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._before = self.state.batch
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._before is not None:
+            self.state.batch = self._before + int(batch) + 1
+            if self._before and self.ends_epoch and self.model.stop_training is False:
+                self.model.stop_training = _TrueOnce()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._before is not None:
+            self.state.batch, self._before = 0, None
+
+
+class CommitStateCallback(keras.callbacks.Callback):
+    """Commits after every so many batches, and after each epoch. It may be anywhere among the callbacks."""
+
+    def __init__(self, state: State, batches_per_commit: int = 1) -> None:
+        super().__init__()
+        if not isinstance(batches_per_commit, numbers.Integral) or batches_per_commit < 1:
+            raise ValueError(f"batches_per_commit must be a whole number from 1, not {batches_per_commit!r}")
+        self.state = state
+        self.batches_per_commit = batches_per_commit
+        self._batches = 0
+
+    @property
+    def _counters(self) -> list[Any]:
+        return list(vars(self.state).get("_counters", {}).values())
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._batches = 0  # as on a new rank
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._batches += 1
+        if self._batches % self.batches_per_commit:
+            return
+        for counter in self._counters:
+            counter.on_train_batch_end(batch)
+        # Keras cannot resume an epoch that has no batch left, so the epoch's own commit must do.
+        if not any(getattr(each, "ends_epoch", False) for each in self._counters):
+            self.state.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        for counter in self._counters:
+            counter.on_epoch_end(epoch)
+        self.state.commit()

@@ -1,0 +1,83 @@
+"""Elastic training for Gluon, in the manner of Horovod's for PyTorch: `hvd.elastic`."""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from engine.mxnet._library import mx
+from engine.mxnet._parameters import as_given, stable_keys
+from engine.training._elastic import run
+from engine.training._state import HostsUpdatedInterrupt, ObjectState, SnapshotHandler, State, StateHandler
+from engine.training._variables import VariablesHandler
+
+__all__ = ["GluonState", "HostsUpdatedInterrupt", "ObjectState", "State", "run"]
+
+
+class _BlockHandler(VariablesHandler):
+    def restore(self) -> None:
+        super().restore()
+        for parameter in self._variables():
+            if parameter.grad_req != "null":  # it may be half reduced
+                mx.nd.zeros_like(parameter.data().as_nd_ndarray(), out=parameter.grad().as_nd_ndarray())
+                parameter.data()._fresh_grad = False
+
+    def _variables(self) -> list[Any]:
+        parameters = stable_keys(as_given(self.value.collect_params()))
+        if missing := [key for key, each in parameters.items() if each._data is None]:
+            raise ValueError(
+                f"the parameter {missing[0]!r} has no value yet; initialize the block, and run it once if "
+                "its shapes are deferred, before making the state"
+            )
+        return list(parameters.values())
+
+    def _read(self, variables: list[Any]) -> list[Any]:
+        return [each.list_data()[0].asnumpy() for each in variables]
+
+    def _write(self, variables: list[Any], values: list[Any]) -> None:
+        for parameter, value in zip(variables, values, strict=True):
+            for array in parameter.list_data():
+                array.as_nd_ndarray()._sync_copyfrom(value)
+
+
+class _TrainerHandler(SnapshotHandler):
+    """The optimizer stays the same object, since the program may hold it."""
+
+    def restore(self) -> None:
+        super().restore()
+        self.value._all_fresh = None  # a DistributedTrainer's census, which the failure may have spoiled
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        optimizer = self.value._optimizer
+        return vars(vars(optimizer).get("_optimizer", optimizer))
+
+    def _take(self) -> bytes:
+        settings = {name: each for name, each in self._settings.items() if name != "param_dict"}
+        return pickle.dumps((self.value._updaters[0].states, settings))
+
+    def _put(self, snapshot: bytes) -> None:
+        updater = self.value._updaters[0]
+        updater.states, settings = pickle.loads(snapshot)
+        updater.states_synced = dict.fromkeys(updater.states, False)  # so each moves to its weight's device
+        self._settings.update(settings)
+
+
+class GluonState(ObjectState):
+    """Each argument becomes an attribute. Blocks and trainers are restored in place."""
+
+    def __init__(self, model: Any = None, trainer: Any = None, **kwargs: Any) -> None:
+        super().__init__(model=model, trainer=trainer, **kwargs)
+
+    def restore(self) -> None:
+        with suppress(mx.MXNetError):  # an array keeps the error of its last operation until it is raised
+            mx.nd.waitall()
+        super().restore()
+
+    def _settle(self) -> None:
+        mx.nd.waitall()
+        super()._settle()
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        if isinstance(value, mx.gluon.Block):
+            return _BlockHandler(value)
+        return _TrainerHandler(value) if isinstance(value, mx.gluon.Trainer) else None

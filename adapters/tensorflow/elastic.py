@@ -1,0 +1,80 @@
+"""Horovod's elastic training for TensorFlow: `hvd.elastic`."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy
+
+from engine.tensorflow._library import tf
+from engine.tensorflow._state import unwrapped
+from engine.training._elastic import run
+from engine.training._state import HostsUpdatedInterrupt, ObjectState, State, StateHandler
+from engine.training._variables import VariablesHandler
+
+__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "run"]
+
+_ACCUMULATORS = r"(.*/)?(passes_made|gradient_sum)"  # the local variables of backward_passes_per_step
+
+
+class _Handler(VariablesHandler):
+    def __init__(self, variables: Any, session: Any) -> None:
+        self._session = session
+        super().__init__(variables)
+
+    def _variables(self) -> list[Any]:
+        return [unwrapped(each) for each in tf.nest.flatten(self.value)]
+
+    def _read(self, variables: list[Any]) -> list[Any]:
+        values = (
+            [each.numpy() for each in variables] if self._session is None else self._session.run(variables)
+        )
+        return list(map(numpy.array, values))
+
+    def _write(self, variables: list[Any], values: list[Any]) -> None:
+        pairs = zip(variables, map(numpy.array, values), strict=True)
+        if self._session is None:
+            for variable, value in pairs:
+                variable.assign(value)
+        else:  # this adds nothing to the graph, which may be finalized
+            feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
+            self._session.run([each.initializer for each in variables], feeds)
+
+
+class TensorFlowState(ObjectState):
+    """Variables, which are restored in place, and other values. Each argument becomes an attribute.
+
+    In a tf.compat.v1 graph, the defaults are the global variables and the default session.
+    """
+
+    def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
+        self.session = session or tf.compat.v1.get_default_session()
+        if self.session is None and not tf.executing_eagerly():
+            raise ValueError("in a tf.compat.v1 graph, TensorFlowState needs a session")
+        if variables is None:
+            if self.session is None:
+                raise ValueError("eager mode has no global variables; give TensorFlowState its variables")
+            variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+        listed = variables if tf.nest.is_nested(variables) else list(variables)
+        if wrong := [each for each in tf.nest.flatten(listed) if not _is_variable(each)]:
+            raise TypeError(f"expected variables, not {type(wrong[0]).__name__}")
+        super().__init__(variables=listed, **kwargs)
+
+    def reset(self) -> None:
+        if self.session is not None:
+            local = self.session.graph.get_collection(tf.compat.v1.GraphKeys.LOCAL_VARIABLES, _ACCUMULATORS)
+            self.session.run([each.initializer for each in local])
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        parts = tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]
+        return _Handler(value, self.session) if parts and all(map(_is_variable, parts)) else None
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(unwrapped(value), tf.Variable)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TensorFlowKerasState":  # Keras is not needed before this
+        return importlib.import_module("engine.keras.elastic").KerasState
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

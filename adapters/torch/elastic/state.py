@@ -1,0 +1,118 @@
+"""The state of a PyTorch program, and the handlers of what it holds."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from engine.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
+from engine.torch.elastic.sampler import ElasticSampler
+from engine.training._objects import broadcast_object
+from engine.training._state import ObjectState, SnapshotHandler, StateHandler
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+@runtime_checkable
+class _HasStateDict(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state_dict: Any) -> Any: ...
+
+
+class _StateDictHandler(SnapshotHandler):
+    """For schedulers, GradScaler and the like, which must stay the objects that the program knows."""
+
+    def restore(self) -> None:
+        super().restore()
+        getattr(self.value, "_per_optimizer_states", {}).clear()  # a GradScaler's, of the step that failed
+
+    def _take(self) -> Any:
+        return copy.deepcopy(self.value.state_dict())
+
+    def _put(self, snapshot: Any) -> None:
+        self.value.load_state_dict(copy.deepcopy(snapshot))
+
+
+class ModelStateHandler(_StateDictHandler):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+
+    def restore(self) -> None:
+        self.value.load_state_dict(self._saved)
+        self.value.zero_grad(set_to_none=True)  # they may be half reduced
+
+    def sync(self) -> None:
+        contents = self.value.state_dict()
+        tensors = {key: each for key, each in contents.items() if isinstance(each, torch.Tensor)}
+        broadcast_parameters(tensors, 0, "elastic")
+        rest = {key: each for key, each in contents.items() if key not in tensors}
+        contents.update(broadcast_object(rest, 0, "#elastic/extra state"))
+        self.value.load_state_dict(contents)  # a module's state_dict() may hold copies
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+
+    def restore(self) -> None:
+        load_exactly(self.value, copy.deepcopy(self._saved))
+        for group in self.value.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, 0)
+
+
+class SamplerStateHandler(_StateDictHandler):
+    def __init__(self, sampler: ElasticSampler) -> None:
+        super().__init__(sampler)
+
+    def sync(self) -> None:
+        super().sync()
+        self.value._is_resuming = broadcast_object(self.value._is_resuming, 0, "#elastic/sampler")
+
+
+Registry = list[tuple[type, Callable[[Any], StateHandler]]]
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    """Pairs of a type and its handler's class. The first that fits a value counts."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[type, Callable[[Any], StateHandler]]]) -> None:
+    global _registry
+    _registry = list(registry)
+
+
+class TorchState(ObjectState):
+    """Each argument becomes an attribute. Whatever has a handler or a `state_dict()` is restored in place."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        for kind, handler in _registry:
+            if isinstance(value, kind):
+                return handler(value)
+        return _StateDictHandler(value) if isinstance(value, _HasStateDict) else None

@@ -1,0 +1,59 @@
+"""Telling the failure that came first from those that followed from it."""
+
+import signal
+from collections import Counter
+from typing import NamedTuple
+
+from engine.net._reports import Message
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+class Cause(NamedTuple):
+    status: int  # as a shell would give it
+    words: str
+    ranks: tuple[int, ...] = ()  # that it befell
+
+
+def ending(rank: int, status: int) -> Cause:
+    """`status` is negative for a signal."""
+    if status < 0:
+        return Cause(128 - status, f"rank {rank} was killed by {signal_name(-status)}", (rank,))
+    return Cause(status, f"rank {rank} exited with status {status}", (rank,))
+
+
+class Causes:
+    def __init__(self) -> None:
+        self.failures: list[Cause] = []
+        self._losses: dict[int, int] = {}  # by rank: the one that it has lost
+        self._words: dict[int, str] = {}  # by lost rank: what was first said of it
+
+    def hear(self, rank: int, report: Message) -> None:
+        if report["lost"] is None:
+            self._losses.pop(rank, None)
+        else:
+            self._losses.setdefault(rank, report["lost"])
+            self._words.setdefault(report["lost"], report["words"])
+
+    def lost(self) -> list[int]:
+        """The ranks that others have lost, the likeliest culprit first."""
+        votes = Counter(self._losses.values())
+        return sorted(votes, key=lambda rank: (self._follows(rank), -votes[rank], -rank))
+
+    def words_on(self, rank: int) -> str:
+        return self._words[rank]
+
+    def first(self) -> Cause | None:
+        if not self.failures:
+            return None
+        earliest = self.failures[0]
+        if not any(map(self._follows, earliest.ranks)):
+            return earliest
+        culprit = self.lost()[0]
+        own = [each for each in self.failures if culprit in each.ranks and not self._follows(culprit)]
+        return own[0] if own else Cause(earliest.status, self._words[culprit], (culprit,))
+
+    def _follows(self, rank: int) -> bool:
+        return self._losses.get(rank, rank) != rank

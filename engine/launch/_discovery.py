@@ -1,0 +1,77 @@
+"""Running the user's host discovery script again and again, without ever waiting for it."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack, suppress
+
+from engine.launch._causes import signal_name
+from engine.launch._hosts import Hosts, parse_discovered
+
+_PAUSE_SECONDS = 1.0
+_MOST_BYTES = 1 << 20
+_COMPLAINT_BYTES = 500
+
+
+class Discovery:
+    def __init__(self, script: str, default_slots: int, timeout: float) -> None:
+        """`script` is a file, or else a command for the shell."""
+        self._script, self._default_slots, self._timeout = script, default_slots, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._files = ExitStack()
+        self._due = 0.0  # the next start or, while it runs, its end
+
+    def poll(self, now: float) -> Hosts | None:
+        """The hosts, if a run has just ended. A run that fails raises ValueError."""
+        try:
+            if self._process is None:
+                return self._start(now) if now >= self._due else None
+            if self._process.poll() is None and now < self._due:
+                return None
+            hosts = self._result(self._process.returncode)
+        except (OSError, ValueError) as error:
+            self._rest(now)
+            why = f"it cannot be run: {error.strerror}" if isinstance(error, OSError) else error
+            raise ValueError(f"the host discovery script {self._script} failed: {why}") from None
+        self._rest(now)
+        return hosts
+
+    def close(self) -> None:
+        if self._process is not None and self._process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._process = None
+        self._files.close()
+
+    def _start(self, now: float) -> None:
+        # Unlike pipes, files need no reading meanwhile, and a child of the script cannot hold them up.
+        self._output, self._errors = os.memfd_create("hosts"), os.memfd_create("errors")
+        for descriptor in (self._output, self._errors):
+            self._files.callback(os.close, descriptor)
+        is_file = os.path.isfile(self._script)
+        self._process = subprocess.Popen(
+            ['"$0"', os.path.abspath(self._script)] if is_file else self._script,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._errors,
+            start_new_session=True,
+        )
+        self._due = now + self._timeout
+
+    def _rest(self, now: float) -> None:
+        self.close()
+        self._due = now + _PAUSE_SECONDS
+
+    def _result(self, status: int | None) -> Hosts:
+        if status is None:
+            raise ValueError(f"it did not end within {self._timeout:g} s (--start-timeout)")
+        if status:
+            how = f"exited with status {status}" if status > 0 else f"was killed by {signal_name(-status)}"
+            said = os.pread(self._errors, _MOST_BYTES, 0)[-_COMPLAINT_BYTES:].decode(errors="replace")
+            raise ValueError(f"it {how}: {' '.join(said.split())}".removesuffix(": "))
+        data = os.pread(self._output, _MOST_BYTES + 1, 0)
+        if len(data) > _MOST_BYTES:
+            raise ValueError("it printed more than 1 MiB")
+        return parse_discovered(data, self._default_slots)

@@ -1,0 +1,206 @@
+"""What an elastic program commits, goes back to after a failure, and gives to new ranks."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+import numpy
+
+from engine.core import _runtime
+from engine.training._collectives import numpy_collectives as _collectives
+from engine.training._objects import broadcast_object
+
+_REMOVED, _ADDED = 1, 2  # Horovod's flags for a change of hosts
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Ranks are to be added or removed. All raise it together, and keep their state as it is."""
+
+    __module__ = "engine.elastic"
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+    def __str__(self) -> str:
+        return "the job's hosts have changed; let elastic.run catch this"
+
+
+class State:
+    """A subclass gives `save`, `restore` and `sync`. Rank 0 always has the newest commit."""
+
+    def __init__(
+        self, bcast_object: Callable[..., Any] | None = None, get_rank: Callable[[], int] | None = None
+    ) -> None:
+        self._bcast_object = bcast_object or broadcast_object
+        self._rank = get_rank or _runtime.rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._host_update = 0
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They are called after each reset, when `size()` is the new one, and before the state is synced."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        self._host_update = 0
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
+        """Have the next check interrupt all ranks. `update_res` is 1 if hosts were only removed."""
+        self._host_update |= int(update_res)
+
+    def commit(self) -> None:
+        """Save the state, and then check for host updates. All ranks call this, between two steps."""
+        self._keep()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """A collective. It raises HostsUpdatedInterrupt on all ranks if any has heard of a change."""
+        if (elastic := _runtime.elastic()) is not None:
+            for adds in elastic.member.updates():
+                self._host_update |= _ADDED if adds else _REMOVED
+        own, self._host_update = numpy.array([self._host_update], numpy.int32), 0
+        if update := _collectives.allreduce_(own, name="#elastic/hosts", op=_runtime.Max)[0]:
+            raise HostsUpdatedInterrupt(bool(update == _REMOVED))
+
+    def save(self) -> None:
+        """Keep a copy in memory."""
+        raise NotImplementedError(f"{type(self).__name__} must define save()")
+
+    def restore(self) -> None:
+        """Go back to that copy."""
+        raise NotImplementedError(f"{type(self).__name__} must define restore()")
+
+    def sync(self) -> None:
+        """Take rank 0's state."""
+        raise NotImplementedError(f"{type(self).__name__} must define sync()")
+
+    def reset(self) -> None:
+        """For a subclass: the job's ranks have changed."""
+
+    def _settle(self) -> None:
+        """Raise if anything that a save would copy comes from an operation that has failed."""
+        _runtime.check_results()
+
+    def _keep(self) -> None:
+        self._settle()
+        self.save()
+        if (elastic := _runtime.elastic()) is not None:
+            elastic.member.count_commit()
+
+
+class StateHandler:
+    """Saves, restores and syncs one value in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define save()")
+
+    def restore(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define restore()")
+
+    def sync(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define sync()")
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class SnapshotHandler(StateHandler):
+    """For a value whose contents can be taken out, and put back on any rank."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.save()
+
+    def save(self) -> None:
+        self._saved = self._take()
+
+    def restore(self) -> None:
+        self._put(self._saved)
+
+    def sync(self) -> None:
+        is_root = _runtime.rank() == 0
+        snapshot = broadcast_object(self._take() if is_root else None, 0, "#elastic/snapshot")
+        if not is_root:
+            self._put(snapshot)
+
+    def _take(self) -> Any:
+        """A copy, which can be pickled."""
+        raise NotImplementedError
+
+    def _put(self, snapshot: Any) -> None:
+        """It must leave the value sharing nothing with the snapshot."""
+        raise NotImplementedError
+
+
+def _copied(name: str, value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # as for a tensor that is part of a graph
+        try:
+            return cloudpickle.loads(cloudpickle.dumps(value))
+        except Exception as error:
+            raise TypeError(
+                f"the state's {name!r} can be neither copied nor sent to a rank: {error}"
+            ) from error
+
+
+class ObjectState(State):
+    """Each keyword becomes an attribute, which is copied at a commit and pickled for a sync."""
+
+    def __init__(
+        self,
+        bcast_object: Callable[..., Any] | None = None,
+        get_rank: Callable[[], int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._handlers: dict[str, StateHandler] = {}
+        self._saved_state: dict[str, Any] = {}
+        for name, value in kwargs.items():
+            self._track(name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_handlers", ()):
+            self._handlers[name].set_value(value)
+        super().__setattr__(name, value)
+
+    def save(self) -> None:
+        values = {name: _copied(name, getattr(self, name)) for name in self._saved_state}
+        for handler in self._handlers.values():
+            handler.save()
+        self._saved_state = values
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        for name, value in self._saved_state.items():
+            setattr(self, name, _copied(name, value))
+
+    def sync(self) -> None:
+        for handler in self._handlers.values():
+            handler.sync()
+        values = self._bcast_object({name: getattr(self, name) for name in self._saved_state})
+        for name, value in values.items():
+            setattr(self, name, value)
+        self._saved_state = dict.fromkeys(values)
+        self.save()
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        return None
+
+    def _track(self, name: str, value: Any) -> None:
+        if callable(getattr(type(self), name, None)):
+            raise ValueError(f"a state cannot have a value called {name!r}, which is one of its methods")
+        setattr(self, name, value)
+        if (handler := self._handler_for(value)) is None:
+            self._saved_state[name] = _copied(name, value)
+        else:
+            self._handlers[name] = handler
