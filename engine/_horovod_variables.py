@@ -37,6 +37,7 @@ WITHOUT_EFFECT = {
 _PLACES = [f"{scope}{what}" for scope in ("", "LOCAL_", "CROSS_") for what in ("RANK", "SIZE")]
 _READ_ELSEWHERE = [*_PLACES, "HOSTNAME", "CONTROLLER", "GLOO_IFACE", "ELASTIC", "ELASTIC_TIMEOUT"]
 KNOWN = [*WITHOUT_EFFECT, *(f"HOROVOD_{name}" for name in _READ_ELSEWHERE), NOTICED_VARIABLE]
+FOR_BUILDING = ("HOROVOD_GPU", "HOROVOD_WITH")  # how they begin; images with Horovod in them still have these
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _noticed: set[str] = set()  # by this process, which may call init() again

@@ -149,7 +149,8 @@ def _warn_of_near_misses(environ: Mapping[str, str]) -> None:
     known = [variable for setting in _SETTINGS for variable in _variables_of(setting)]
     known += [SECRET_VARIABLE, RENDEZVOUS_VARIABLE, *_horovod_variables.KNOWN]
     for variable in environ:
-        if variable.startswith(("ENGINE_", "HOROVOD_")) and variable not in known:
+        is_for_building = variable.startswith(_horovod_variables.FOR_BUILDING)
+        if variable.startswith(("ENGINE_", "HOROVOD_")) and variable not in known and not is_for_building:
             prefix = variable[: variable.index("_") + 1]
             names = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
             for meant in difflib.get_close_matches(variable.removeprefix(prefix), names, n=1, cutoff=0.8):

@@ -149,7 +149,7 @@ def test_an_elastic_job_returns_the_results_of_the_ranks_that_are_left(tmp_path)
             engine.barrier()
             return first, engine.rank(), engine.size()
 
-        return train(engine.elastic.State())
+        return train(engine.elastic.ObjectState())
 
     results = engine.run(work, num_proc=3, min_num_proc=2, reset_limit=3, output_filename=tmp_path)
     assert results == [(1, 0, 2), (2, 1, 2)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core._process_set import ProcessSet, global_process_set
-from engine.core._runtime import Average, Sum
+from engine.core._runtime import Average
 from engine.keras._library import backend
 from engine.keras._optimizer import distributed_copy
 from engine.training._compression import Compressor, NoneCompressor
@@ -69,8 +69,6 @@ def allreduce(
     compression: type[Compressor] = NoneCompressor,
 ) -> Any:
     """Reduce a tensor, an array or a number over the ranks. The default op is Average."""
-    if op is None and average is not None:
-        op, average = Average if average else Sum, None
     scales = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
     return backend.evaluated(
         backend.collectives.allreduce(

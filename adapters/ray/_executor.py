@@ -3,7 +3,7 @@
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -191,8 +191,17 @@ class RayExecutor:
             try:
                 results[done] = ray.get(done)
             except Exception:
-                if pending and ray.wait(pending, num_returns=len(pending), timeout=_GRACE_SECONDS)[1]:
-                    for worker in self.workers:  # the failed one at once, which frees the rest
+                if self._outlast(pending):
+                    for worker in self.workers:  # the failed one does so at once, which frees the rest
                         worker.leave.remote()
+                    self._outlast(pending)
                 raise
         return [results[call] for call in calls]
+
+    def _outlast(self, calls: list[Any]) -> bool:
+        """Whether any is still running after a while. Ray would log their failures if nobody fetched them."""
+        over, running = ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS) if calls else ((), ())
+        for call in over:
+            with suppress(Exception):
+                ray.get(call)
+        return bool(running)

@@ -100,16 +100,10 @@ def _lsf_allocation(size: int | None) -> _hosts.Hosts | None:
 
 
 def _choose_hosts(options: argparse.Namespace) -> _hosts.Hosts:
-    if options.hosts is not None:
-        slots = _hosts.parse_list(options.hosts)
-    elif options.hostfile is not None:
-        slots = _hosts.read_file(options.hostfile)
-    elif allocation := _lsf_allocation(options.num_proc):
-        slots = allocation
-    elif options.num_proc is None:
+    slots = _hosts.given(options.hosts, options.hostfile) or _lsf_allocation(options.num_proc)
+    if slots is None and options.num_proc is None:
         raise ValueError("without -H or --hostfile, this is required: -np")
-    else:
-        slots = {"localhost": options.num_proc}
+    slots = slots or {"localhost": options.num_proc}
     if (size := options.num_proc or sum(slots.values())) > MAX_RANKS:
         raise ValueError(f"the hosts have {size} slots, and a job can have {MAX_RANKS} ranks; give -np")
     return _hosts.fill(slots, size)
@@ -151,20 +145,19 @@ def _uses_mpi(options: argparse.Namespace) -> bool:
 def _become_mpirun(
     options: argparse.Namespace, command: list[str], environment: dict[str, str], reach: Reach
 ) -> NoReturn:
-    given = vars(options).get
-    if given("min_num_proc") or given("host_discovery_script"):
+    if options.min_np or options.host_discovery_script:
         raise ValueError(
             f"an elastic job cannot be started through MPI; give --gloo, not {options.controller}"
         )
     wishes = _mpirun.Wishes(
         options.mpi_args,
         options.binding_args,
-        given("output_filename"),
-        bool(given("prefix_output_with_timestamp")),
+        options.output_filename,
+        options.prefix_output_with_timestamp,
     )
     program = "jsrun" if options.controller == "jsrun" else "mpirun"
     words = _mpirun.command_line(program, command, environment, _choose_hosts(options), reach, wishes)
-    if given("verbose"):
+    if options.verbose:
         print(f"engine run: {shlex.join(words)}", file=sys.stderr, flush=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a program would inherit so
         signal.signal(number, signal.SIG_DFL)

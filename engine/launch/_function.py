@@ -120,10 +120,8 @@ def _own_path() -> list[str]:
 
 
 def _names(hosts: str | None, hostfile: Path | None) -> Iterable[str]:
-    if hosts is not None:
-        return _hosts.parse_list(hosts)
     path = hostfile or os.environ.get("LSB_DJOB_HOSTFILE")
-    return _hosts.read_file(os.fspath(path)) if path else ()
+    return _hosts.given(hosts, os.fspath(path) if path else None) or ()
 
 
 def _launch(arguments: list[str], variables: dict[str, str]) -> tuple[int, str]:

@@ -10,8 +10,17 @@ from engine.core._layouts import Arrays
 from engine.core._process_set import ProcessSet, global_process_set
 from engine.core._runtime import Average
 from engine.training._compression import Compressor, NoneCompressor
+from engine.training._kinds import WrongKindError
 
 T = TypeVar("T")
+
+
+def _with_splits(run: Callable[..., Any], *arguments: Any) -> Any:
+    """An alltoall, for which Horovod's programs expect bad splits to give ValueError."""
+    try:
+        return run(_calls.alltoall, *arguments)
+    except TypeError as error:
+        raise WrongKindError(*error.args) from None
 
 
 class Collectives(Generic[T]):
@@ -321,7 +330,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Any:
         """Send `splits[i]` rows to member i, or equal parts. With `splits`, also return the rows received."""
-        pair = self._blocking(_calls.alltoall, BLOCKING, tensor, name, process_set, splits)
+        pair = _with_splits(self._blocking, BLOCKING, tensor, name, process_set, splits)
         return pair[0] if splits is None else pair
 
     def alltoall_async(
@@ -332,7 +341,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `alltoall`, and return a handle. A result is (tensor, rows received)."""
-        return _calls.alltoall(self._arrays, ASYNC, tensor, name, process_set, splits)
+        return _with_splits(self._run, ASYNC, tensor, name, process_set, splits)
 
     def grouped_alltoall(
         self,

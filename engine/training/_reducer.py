@@ -20,6 +20,7 @@ from engine._errors import MismatchError, warn
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
 from engine.core._runtime import Adasum, Average, Sum
 from engine.training._compression import Compressor, NoneCompressor
+from engine.training._kinds import WrongKindError
 from engine.training._naming import Namespace, renumbered_paths
 
 ABSENT, SPARSE, DENSE = range(3)  # the forms of a gradient; where ranks differ, the highest is used
@@ -95,7 +96,7 @@ def weights_of(layers: Any) -> list[Any]:
     """The trainable weights of a layer, of several, or of None."""
     listed = [] if layers is None else [layers] if hasattr(layers, "trainable_weights") else layers
     if not isinstance(listed, list | tuple) or not all(hasattr(each, "trainable_weights") for each in listed):
-        raise TypeError(f"local_layers must be a layer or a list of layers, not {layers!r}")
+        raise WrongKindError(f"local_layers must be a layer or a list of layers, not {layers!r}")
     return [weight for layer in listed for weight in layer.trainable_weights]
 
 

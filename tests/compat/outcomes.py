@@ -63,6 +63,8 @@ def _equal(one, other):
         return len(one) == len(other) and all(map(_equal, one, other))
     if not isinstance(one, dict):
         return one == other
+    if {*one, *other} == {"list", "tuple"}:  # one step of its own compares those
+        return _equal(*one.values(), *other.values())
     if one.keys() != other.keys():
         return False
     key, dtype = ("float", "float") if "float" in one else ("values", one.get("tensor") or one.get("array"))

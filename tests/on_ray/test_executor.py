@@ -80,7 +80,7 @@ def test_actors_keep_their_objects_and_survive_a_failure(started):
     with pytest.raises(KeyError, match="in fail_alone"):
         executor.run(fail_alone)
     assert executor.run(place) == [(0, 0, 0, 1, 2), (1, 1, 0, 1, 2)]
-    with pytest.raises(ray.exceptions.RayActorError):
+    with pytest.raises(ray.exceptions.RayError, match="died"):  # as Ray or as the other rank sees it
         executor.run(lambda: os._exit(1) if engine.rank() else engine.barrier())
 
 

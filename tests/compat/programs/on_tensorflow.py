@@ -31,8 +31,14 @@ def mine(shape, dtype="float32", *seed):
 
 
 def both_ways(label, function, *arguments, **options):
+    def traced():
+        inside = tf.nest.map_structure(
+            lambda each: tf.identity(each) if tf.is_tensor(each) else each, arguments
+        )
+        return function(*inside, **options)
+
     record(f"{label} eager", function, *arguments, **options)
-    record(f"{label} traced", tf.function(lambda: function(*arguments, **options), autograph=False))
+    record(f"{label} traced", tf.function(traced, autograph=False))
 
 
 @case
@@ -47,8 +53,7 @@ def interface_table():
 
     made = {"DistributedOptimizer": optimizer, "DistributedGradientTape": tape}
     faults = interface.faults(["tensorflow", "keras"], made)
-    record("keras.allreduce", lambda: len([each for each in faults if ".keras.allreduce" in each]))
-    record("faults", lambda: [each for each in faults if not each.startswith("horovod.keras.allreduce")])
+    record("faults", list, faults)
 
 
 @case
@@ -97,7 +102,8 @@ def sparse():
     for (where, members), op in itertools.product(MY_SETS, ["Average", "Sum", "Max"]):
         options = {"op": OPS[op], "process_set": members}
         record(f"{where} {op}", hvd.allreduce, slices, **options)
-        record(f"grouped {where} {op}", hvd.grouped_allreduce, [mine((2,)), slices], **options)
+        record(f"grouped {where} {op}", hvd.grouped_allreduce, [slices, slices], **options)
+    record("mixed group", hvd.grouped_allreduce, [mine((2,)), slices])
     record("scaled", hvd.allreduce, slices, prescale_factor=2.0)
 
 
@@ -113,7 +119,7 @@ def allgather():
 @case
 def broadcast():
     def assigned(function, dtype, *arguments, **options):
-        variables = [tf.Variable(mine(shape, dtype)) for shape in SHAPES[:2]]
+        variables = [tf.Variable(mine(shape, dtype), name=f"v{len(shape)}") for shape in SHAPES[:2]]
         result = function(variables, *arguments, **options)
         return variables, result and list(result)
 
@@ -415,7 +421,7 @@ def callbacks():
     def scheduled(callback, momentum=0.0):
         model, rates = compiled(hvk.DistributedOptimizer(sgd(momentum))), []
         note = keras.callbacks.LambdaCallback(
-            on_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate.numpy()))
+            on_batch_end=lambda batch, logs: rates.append(float(model.optimizer.learning_rate.numpy()))
         )
         history = fit(model, [callback, note], 4)
         return rates, [float(each) for each in history["lr"]], model.get_weights()
@@ -448,16 +454,14 @@ def callbacks():
 
 @case
 def join():
-    for op in OPS:
-        if RANK:
-            record(op, hvd.allreduce, mine((6,)), op=OPS[op])
-        record(f"after {op}", lambda: hvd.join() > 0)
+    """Once only: TensorFlow folds Horovod's eager join into a constant."""
+    for op in OPS if RANK else ():
+        record(op, hvd.allreduce, mine((6,)), op=OPS[op])
     for step in range(RANK):
         record(f"step {step}", hvd.allreduce, mine((3,), "int64", step), op=hvd.Sum)
-    record("last", hvd.join)
-    if RANK:
+    if RANK == SIZE - 1:
         record("allgather", hvd.allgather, mine((2,)))
-    hvd.join()
+    record("last", hvd.join)
 
 
 main(RANK)

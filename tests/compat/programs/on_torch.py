@@ -1,4 +1,6 @@
 import itertools
+import warnings
+from contextlib import suppress
 
 import horovod.torch as hvd
 import torch
@@ -219,6 +221,9 @@ def handles():
         pass
     record("result", hvd.synchronize, handle)
     record("again", hvd.synchronize, handle)
+    record(
+        "of a group", lambda: type(waited(hvd.grouped_allreduce_async)([mine((2,))], name="group")).__name__
+    )
     names = ["a", "b", "c"][:: -1 if RANK else 1]
     started = {name: hvd.allreduce_async(mine((2,), "float32", name), name=name) for name in names}
     record("any order", lambda: {name: hvd.synchronize(started[name]) for name in sorted(names)})
@@ -242,6 +247,7 @@ def objects():
 
 
 def gradient_of(function, shapes, **options):
+    warnings.simplefilter("ignore")  # Horovod's backward passes use its own deprecated spelling
     inputs = [mine(shape, "float32", index).requires_grad_() for index, shape in enumerate(shapes)]
     results = function(inputs if "grouped" in function.__name__ else inputs[0], **options)
     results = [
@@ -381,14 +387,14 @@ def optimizers():
 
 @case
 def unusual_gradients():
-    def embedded(**options):
+    def embedded(make=torch.optim.SGD, **options):
         table = torch.nn.Embedding.from_pretrained(torch.from_numpy(noise((8, 3))), freeze=False, sparse=True)
         optimizer = hvd.DistributedOptimizer(
-            torch.optim.SGD(table.parameters(), 0.1), table.named_parameters(), **options
+            make(table.parameters(), 0.1), table.named_parameters(), **options
         )
         table(torch.tensor([RANK, 5, 5])).square().sum().backward()
         optimizer.step()
-        return table.weight, table.weight.grad
+        return table.weight, table.weight.grad.to_dense()
 
     def partly(users):
         model = new_model()
@@ -399,6 +405,8 @@ def unusual_gradients():
 
     record("sparse", embedded)
     record("sparse as dense", embedded, sparse_as_dense=True)
+    record("SparseAdam", embedded, torch.optim.SparseAdam)
+    record("SparseAdam as dense", embedded, torch.optim.SparseAdam, sparse_as_dense=True)
     record("used by one rank", partly, [0])
     record("used by no rank", partly, [])
 
@@ -418,7 +426,8 @@ def optimizer_errors():
         try:
             action(model, optimizer)
         finally:
-            optimizer.synchronize()
+            with suppress(RuntimeError):
+                optimizer.synchronize()
 
     record("same names", wrap, lambda named: [("w", each) for _, each in named])
     record("missing names", wrap, lambda named: named[1:])
@@ -470,7 +479,7 @@ def elastic_state():
         return whole, sampler.state_dict(), len(sampler), list(sampler)
 
     model = new_model(RANK)
-    kept = hvd.elastic.TorchState(model, sgd(model.parameters()), epoch=RANK + 3)
+    kept = hvd.elastic.TorchState(model, adam(model.parameters()), epoch=RANK + 3)
     record("sync", lambda: (kept.sync(), kept.epoch, list(model.parameters())))
     kept.commit()
     kept.epoch, model[0].bias.data = 9, model[0].bias.data + 1

@@ -83,6 +83,8 @@ def plain(value):
 
 
 def main(rank):
+    """The arguments are a folder, and the cases to run if not all."""
+    _cases[:] = [each for each in _cases if each.__name__ in (sys.argv[2:] or [each.__name__])]
     while _cases:
         _outcomes[_cases[0].__name__] = {}
         _cases[0]()
