@@ -25,7 +25,7 @@ from engine.launch._rank_error import rebuild
 
 T = TypeVar("T")
 _REFUSAL = "engine run: error: "
-Path = str | os.PathLike[str]
+FileName = str | os.PathLike[str]
 
 
 def run(
@@ -39,20 +39,20 @@ def run(
     reset_limit: int | None = None,
     cooldown_range: Sequence[float] | None = None,
     hosts: str | None = None,
-    hostfile: Path | None = None,
-    host_discovery_script: Path | None = None,
+    hostfile: FileName | None = None,
+    host_discovery_script: FileName | None = None,
     start_timeout: float | None = None,
     ssh_port: int | None = None,
-    ssh_identity_file: Path | None = None,
+    ssh_identity_file: FileName | None = None,
     disable_cache: bool | None = None,
-    output_filename: Path | None = None,
+    output_filename: FileName | None = None,
     verbose: int | None = None,
     use_gloo: bool | None = None,
     use_mpi: bool | None = None,
     mpi_args: str | None = None,
     network_interface: str | None = None,
     network_interfaces: Iterable[str] | None = None,
-    executable: Path | None = None,
+    executable: FileName | None = None,
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
@@ -119,7 +119,7 @@ def _own_path() -> list[str]:
     return [each for each in map(os.path.abspath, sys.path) if not each.startswith(installed)]
 
 
-def _names(hosts: str | None, hostfile: Path | None) -> Iterable[str]:
+def _names(hosts: str | None, hostfile: FileName | None) -> Iterable[str]:
     path = hostfile or os.environ.get("LSB_DJOB_HOSTFILE")
     return _hosts.given(hosts, os.fspath(path) if path else None) or ()
 

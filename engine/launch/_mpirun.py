@@ -41,6 +41,8 @@ def command_line(
     folders = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
     if (path := shutil.which(program, path=folders)) is None:
         raise ValueError(f"there is no {program} on the PATH")
+    for name in ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_HOSTNAME"):  # an outer job's would win over MPI's
+        environment.pop(name, None)
     size = sum(hosts.values())
     if program == "jsrun":
         return [path, *_for_jsrun(size, wishes), *command]

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -21,7 +22,8 @@ SETTINGS = RayExecutor.create_settings(timeout_s=60)
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     assert list(interfaces()) == ["lo"], "run `make suite-ray`"
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # pytest's are too long for a socket
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR=folder.name)
     small = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
     nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
     try:
@@ -32,6 +34,7 @@ def cluster():
     finally:
         ray.shutdown()
         nodes.shutdown()
+        folder.cleanup()
 
 
 @pytest.fixture
