@@ -50,7 +50,7 @@ DIFFERENCES = {
         "on_torch errors: allgather scalar": "ValueError",
         "on_tensorflow errors: allgather scalar": "InvalidArgumentError",
     },
-    "`horovod.keras.allreduce`": {"on_tensorflow interface_table: faults": RESULT},
+    "`horovod.keras.allreduce`": {"on_tensorflow interface_table: keras.allreduce": RESULT},
 }
 KNOWN = {pattern: ours for steps in DIFFERENCES.values() for pattern, ours in steps.items()}
 

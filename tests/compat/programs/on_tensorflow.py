@@ -6,6 +6,7 @@ import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvk
 import numpy as np
 import tensorflow as tf
+from choices import SCALES, differentiable_calls
 from recorder import case, data, main, noise, record
 from tensorflow import keras
 
@@ -16,7 +17,6 @@ REDUCIBLE = ["uint8", "int8", *SCATTERABLE]
 MOVABLE = ["bool", "uint16", "int16", *REDUCIBLE]
 SHAPES = [(7,), (5, 3), (4, 2, 3)]
 OPS = {name: getattr(hvd, name) for name in ("Average", "Sum", "Min", "Max", "Product")}
-SCALES = [(1.0, 1.0), (2.0, 1.0), (1.0, 0.5), (0.25, 3.0)]
 # Under Keras 2, Horovod can wrap only these.
 OPTIMIZERS = keras.optimizers if hasattr(keras, "ops") else keras.optimizers.legacy
 
@@ -53,7 +53,9 @@ def interface_table():
 
     made = {"DistributedOptimizer": optimizer, "DistributedGradientTape": tape}
     faults = interface.faults(["tensorflow", "keras"], made)
-    record("faults", list, faults)
+    known = [each for each in faults if each.startswith("horovod.keras.allreduce: in place of average=")]
+    record("keras.allreduce", list, known)
+    record("faults", list, (each for each in faults if each not in known))
 
 
 @case
@@ -219,17 +221,7 @@ def gradient_of(function, shapes, **options):
 @case
 def gradients():
     for where, members in MY_SETS:
-        count, calls = members.size(), {}
-        for op, (pre, post) in itertools.product(["Average", "Sum"], [SCALES[0], SCALES[3]]):
-            options = {"op": OPS[op], "prescale_factor": pre, "postscale_factor": post}
-            for stem in ("allreduce", "reducescatter"):
-                calls[f"{stem} {op} {pre}"] = stem, [(7, 2)], options
-                calls[f"grouped_{stem} {op} {pre}"] = f"grouped_{stem}", [(7, 2), (5,)], options
-        calls["allgather"] = "allgather", [(RANK + 1, 2)], {}
-        calls["grouped_allgather"] = "grouped_allgather", [(RANK + 1, 2), (3,)], {}
-        calls["broadcast"] = "broadcast", [(3, 2)], {"root_rank": members.ranks[-1]}
-        calls["alltoall even"] = "alltoall", [(2 * count, 2)], {}
-        calls["alltoall"] = "alltoall", [((RANK + 1) * count, 2)], {"splits": [RANK + 1] * count}
+        calls = differentiable_calls(hvd, members)
         for label, (stem, shapes, options) in calls.items():
             both_ways(
                 f"{where} {label}", gradient_of, getattr(hvd, stem), shapes, process_set=members, **options

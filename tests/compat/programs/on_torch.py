@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import horovod.torch as hvd
 import torch
+from choices import SCALES, differentiable_calls
 from horovod.common.exceptions import HorovodVersionMismatchError, HostsUpdatedInterrupt
 from recorder import case, data, main, noise, record
 
@@ -13,7 +14,6 @@ REDUCIBLE = ["int32", "int64", "float16", "float32", "float64"]
 MOVABLE = ["uint8", "int8", "int16", *REDUCIBLE]
 SHAPES = [(1,), (7,), (5, 3), (4, 2, 3)]
 OPS = {name: getattr(hvd, name) for name in ("Average", "Sum", "Min", "Max", "Product")}
-SCALES = [(1.0, 1.0), (2.0, 1.0), (1.0, 0.5), (0.25, 3.0)]
 
 torch.set_num_threads(1)
 before = {name: getattr(hvd, name) for name in ("rank", "size", "local_rank", "local_size", "cross_size")}
@@ -29,9 +29,9 @@ hvd.init(process_sets=[FIRST])
 RANK, SIZE = hvd.rank(), hvd.size()
 SETS = {"all": hvd.global_process_set, "first": FIRST}
 ALONE = [FIRST]  # by rank: the set of only that rank
-if SIZE > 2:
-    SETS["ends"] = hvd.add_process_set([SIZE - 1, 0])
-    SETS["later"] = hvd.add_process_set(hvd.ProcessSet(range(1, SIZE)))
+if SIZE > 2:  # Horovod is slow where ranks outnumber cores, so this takes less of what two ranks have covered
+    SETS = {"all": hvd.global_process_set, "ends": hvd.add_process_set([SIZE - 1, 0])}
+    REDUCIBLE, MOVABLE = ["int32", "float16", "float32"], ["uint8", "float64"]
 
 
 def mine(shape, dtype="float32", *seed):
@@ -260,17 +260,7 @@ def gradient_of(function, shapes, **options):
 @case
 def gradients():
     for where, members in SETS.items():
-        count, calls = members.size(), {}
-        for op, (pre, post) in itertools.product(["Average", "Sum"], [SCALES[0], SCALES[3]]):
-            options = {"op": OPS[op], "prescale_factor": pre, "postscale_factor": post}
-            for stem in ("allreduce", "reducescatter"):
-                calls[f"{stem} {op} {pre}"] = stem, [(7, 2)], options
-                calls[f"grouped_{stem} {op} {pre}"] = f"grouped_{stem}", [(7, 2), (5,)], options
-        calls["allgather"] = "allgather", [(RANK + 1, 2)], {}
-        calls["grouped_allgather"] = "grouped_allgather", [(RANK + 1, 2), (3,)], {}
-        calls["broadcast"] = "broadcast", [(3, 2)], {"root_rank": members.ranks[-1]}
-        calls["alltoall even"] = "alltoall", [(2 * count, 2)], {}
-        calls["alltoall"] = "alltoall", [((RANK + 1) * count, 2)], {"splits": [RANK + 1] * count}
+        calls = differentiable_calls(hvd, members)
         for label, (stem, shapes, options) in calls.items() if members.included() else ():
             level(members)
             record(
