@@ -51,7 +51,8 @@ def command_line(
         environment.setdefault("OMP_NUM_THREADS", str(threads))
     said = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if re.search(r"Open MPI|OpenRTE|Spectrum MPI", said.stdout):
-        own = _for_open_mpi(environment, hosts, reach, wishes)
+        is_5_or_later = bool(re.search(r"Open MPI\) [5-9]", said.stdout))
+        own = _for_open_mpi(environment, hosts, reach, wishes, is_5_or_later)
     elif re.search(r"HYDRA|Intel\(R\) MPI", said.stdout):
         own = _for_hydra(environment, hosts, reach, wishes)
     else:
@@ -71,7 +72,9 @@ def _set_ssh_arguments(environment: dict[str, str], reach: Reach, *variables: st
         environment.update(dict.fromkeys(variables, " ".join(words)))
 
 
-def _for_open_mpi(environment: dict[str, str], hosts: Hosts, reach: Reach, wishes: Wishes) -> list[str]:
+def _for_open_mpi(
+    environment: dict[str, str], hosts: Hosts, reach: Reach, wishes: Wishes, is_5_or_later: bool
+) -> list[str]:
     # By name, so that no value is on the command line.
     passed = [name for name in environment if name.isidentifier() and not _NOT_PASSED.fullmatch(name)]
     words = [
@@ -83,7 +86,8 @@ def _for_open_mpi(environment: dict[str, str], hosts: Hosts, reach: Reach, wishe
     given = {word.lstrip("-").partition("=")[0] for word in [*wishes.binding, *wishes.arguments]}
     defaults = {"bind-to": ["none"], "map-by": ["slot"], "tag-output": []}  # it refuses a flag's second use
     defaults |= {"timestamp-output": []} if wishes.timestamps else {}
-    defaults |= {"output-filename": [wishes.output_folder]} if wishes.output_folder else {}
+    if folder := wishes.output_folder:  # version 5 takes the old flag's folder for the start of files' names
+        defaults |= {"output": [f"dir={folder}"]} if is_5_or_later else {"output-filename": [folder]}
     words += [
         word for name, values in defaults.items() if name not in given for word in (f"--{name}", *values)
     ]
