@@ -85,6 +85,11 @@ def test_a_frozen_rank_is_named_and_killed(tmp_path):
     assert not is_alive(int(job.wait_for(r"pid (\d+) is rank 1 of 3")[0]))
 
 
+def test_a_rank_that_keeps_failing_with_no_commit_between_is_dropped(tmp_path):
+    (result,) = Job(tmp_path, "-np", 2, "--min-np", 1, faults=[["step", 2, 1, "error"]] * 9).check(1)
+    assert result["sizes"] == [2, 2, 2, 1]
+
+
 def test_a_slot_comes_back_after_its_cooldown_with_its_local_rank(tmp_path):
     flags = "-np", 2, "--blacklist-cooldown-range", 0.1, 5, "--min-np", 2
     job = Job(tmp_path, *flags, faults=[["step", 3, 0, "SIGKILL"], ["step", 5, 1, "SIGKILL"]])

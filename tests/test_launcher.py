@@ -213,7 +213,7 @@ def test_a_line_to_the_launcher_takes_only_what_has_the_proof():
         for secret in ("other", "secret"):
             variables = {"ENGINE_JOB_SECRET": secret, _reports.LINE_VARIABLE: ours.name}
             with closing(_reports.RankEnd(variables)) as theirs:
-                theirs.socket.send(b"x" * 100_000)
+                theirs.socket.send(b"x" * 10_000)
                 theirs.send({"kind": secret})
         assert list(ours.receive()) == [{"kind": "secret"}]
 

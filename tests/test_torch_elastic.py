@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import runpy
 from collections import Counter
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import engine.torch as hvd
 from engine.torch.elastic import state as states
 from support.elastic import Faults, replacing_rank_0, say
-from support.programs import RUN, output_of
+from support.ranks import ROOT
 
 SAMPLES, BATCH = 23, 4
 X, Y = torch.randn(2, SAMPLES, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -149,11 +150,13 @@ def test_states_samplers_and_handlers(pair):
         assert other.weight.item() == kept
 
 
-@pytest.mark.slow
-def test_the_example():
-    output = output_of(*RUN[:-1], "--min-np", "1", RUN[-1], "examples/elastic_digits.py", "--kill")
-    assert "rank 0 was killed by SIGKILL" in output
-    assert float(output.partition("Test accuracy: ")[2].partition("%")[0]) > 90
+def test_the_example(pair):
+    def accuracy(rank, size):
+        names = runpy.run_path(str(ROOT / "examples/elastic_digits.py"))
+        return (names["model"](names["images"]).argmax(1) == names["labels"]).float().mean().item()
+
+    first, second = pair.run(accuracy)
+    assert first == second > 0.9
 
 
 if __name__ == "__main__":

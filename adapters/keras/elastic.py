@@ -141,9 +141,9 @@ class CommitStateCallback(keras.callbacks.Callback):
         super().__init__()
         if not isinstance(batches_per_commit, numbers.Integral) or batches_per_commit < 1:
             raise ValueError(f"batches_per_commit must be a whole number from 1, not {batches_per_commit!r}")
-        self.state = state
-        self.batches_per_commit = batches_per_commit
-        self._batches = 0
+        self.state: State = state
+        self.batches_per_commit: int = batches_per_commit
+        self._batches: int = 0
 
     @property
     def _counters(self) -> list[Any]:

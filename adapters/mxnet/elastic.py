@@ -49,7 +49,8 @@ class _TrainerHandler(SnapshotHandler):
     @property
     def _settings(self) -> dict[str, Any]:
         optimizer = self.value._optimizer
-        return vars(vars(optimizer).get("_optimizer", optimizer))
+        settings: dict[str, Any] = vars(vars(optimizer).get("_optimizer", optimizer))
+        return settings
 
     def _take(self) -> bytes:
         settings = {name: each for name, each in self._settings.items() if name != "param_dict"}

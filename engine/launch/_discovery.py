@@ -25,7 +25,9 @@ class Discovery:
         """The hosts, if a run has just ended. A run that fails raises ValueError."""
         try:
             if self._process is None:
-                return self._start(now) if now >= self._due else None
+                if now >= self._due:
+                    self._start(now)
+                return None
             if self._process.poll() is None and now < self._due:
                 return None
             hosts = self._result(self._process.returncode)

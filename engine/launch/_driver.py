@@ -78,6 +78,7 @@ class _Driver(Job):
         self._generation = 0
         self._last_formed: tuple[set[Worker], int] = set(), NO_STATE  # of whom, and with which commit
         self._vain_resets = 0
+        self._has_failed = False  # a member has reported an error in this generation
         self._has_discovered = not elastic.script
         self._has_state = False  # then the job cannot go on without a worker that holds it
         self._is_finishing = False  # a rank has succeeded, so no more are started
@@ -122,6 +123,7 @@ class _Driver(Job):
         elif kind == "exit":
             worker.is_leaving = True
         elif worker.is_member:
+            self._has_failed = True
             super().said(process, message)
 
     def exited(self, process: int, status: int, /) -> None:
@@ -318,7 +320,7 @@ class _Driver(Job):
 
     def _form(self, chosen: list[Worker]) -> None:
         formed = set(chosen), chosen[0].commits
-        vain_resets = self._vain_resets + 1 if formed == self._last_formed else 0
+        vain_resets = self._vain_resets + 1 if self._has_failed and formed == self._last_formed else 0
         if self._generation > self._elastic.reset_limit:
             return self._give_up(
                 f"the job needs another reset, and --reset-limit is {self._elastic.reset_limit}"
@@ -329,7 +331,7 @@ class _Driver(Job):
                     return self._expel(worker, self._causes.words_on(rank))
             return self._give_up(f"the same ranks have been reset {vain_resets} times with no commit between")
         self._generation += 1
-        self._last_formed, self._vain_resets = formed, vain_resets
+        self._last_formed, self._vain_resets, self._has_failed = formed, vain_resets, False
         moves = [f"rank {each.rank} is now rank {i}" for i, each in enumerate(chosen) if each.rank != i]
         if self._generation > 1:
             self._console.say(f"reset {self._generation - 1}: the job goes on with a size of {len(chosen)}")

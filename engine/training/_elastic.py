@@ -26,25 +26,35 @@ def run(func: Callable[..., R]) -> Callable[..., R]:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic State, not {type(state).__name__}")
         state._keep()  # it may have changed since it was made, as when a checkpoint is loaded
-        skip_sync = False
+        must_reset = must_restore = skip_sync = False
         while True:
             try:
                 try:
+                    if must_reset:
+                        _reset(state, must_restore)
                     _begin(state, getattr(func, "__qualname__", ""), skip_sync)
-                    return func(state, *args, **kwargs)
+                    result = func(state, *args, **kwargs)
+                    if _runtime.is_initialized():
+                        state._settle()
+                    return result
                 except HostsUpdatedInterrupt as interrupt:
+                    state._settle()
                     state._keep()
                     skip_sync, must_restore = interrupt.skip_sync, False
             except Exception as error:
                 if not _can_recover(error):
                     raise
                 skip_sync, must_restore = False, True
-            _runtime.restart()
-            if must_restore:  # not sooner, while an operation may still be writing
-                state.restore()
-            state.on_reset()
+            must_reset = True
 
     return wrapper
+
+
+def _reset(state: State, must_restore: bool) -> None:
+    _runtime.restart()
+    if must_restore:  # not sooner, while an operation may still be writing
+        state.restore()
+    state.on_reset()
 
 
 def _begin(state: State, function: str, skip_sync: bool) -> None:

@@ -54,6 +54,7 @@ class State:
 
     def commit(self) -> None:
         """Save the state, and then check for host updates. All ranks call this, between two steps."""
+        self._settle()
         self._keep()
         self.check_host_updates()
 
@@ -86,7 +87,6 @@ class State:
         _runtime.check_results()
 
     def _keep(self) -> None:
-        self._settle()
         self.save()
         if (elastic := _runtime.elastic()) is not None:
             elastic.member.count_commit()

@@ -1,4 +1,4 @@
-"""Elastic TensorFlow and Keras. Run as a program, this is the training that the first test kills a rank of."""
+"""Elastic TensorFlow and Keras. As a program, this is the training that the first test kills a rank of."""
 
 import itertools
 
@@ -58,7 +58,7 @@ def test_fit_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path):
     assert veteran["sizes"][:7] == [2] * 6 + [1]
     assert [size for size, _ in itertools.groupby(veteran["sizes"])] == [2, 1, 2]
     reference = new_model(keras.optimizers.Adam(0.01))
-    reference.fit(batches(), steps_per_epoch=len(veteran["sizes"]), verbose=0)
+    reference.fit(batches(), steps_per_epoch=len(veteran["sizes"]), shuffle=False, verbose=0)
     for ours, expected in zip(veteran["weights"], reference.get_weights(), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-3)
 

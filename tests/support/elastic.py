@@ -22,6 +22,7 @@ class Faults:
 
     def __init__(self):
         self.folder, self.plan = Path(sys.argv[1]), json.loads(sys.argv[2])
+        self._calls_at_size = 0
 
     def at(self, point, step=None, rank=None):
         rank = engine.rank() if rank is None else rank
@@ -31,11 +32,13 @@ class Faults:
                 self._do(action)
 
     def go_on(self, step):
-        """For `steps` steps, and then until the job has the `size` that it should end with."""
+        """For `steps` steps, until the job has had its final `size` for a while, and while it is held."""
         has_size = self.plan.get("size", engine.size()) == engine.size()
-        is_done = step >= self.plan.get("steps", 8) and has_size and not (self.folder / "hold").exists()
-        if step > self.plan.get("steps", 8):
+        self._calls_at_size = self._calls_at_size + 1 if has_size else 0
+        is_held = (self.folder / "hold").exists()
+        if is_held or not has_size:
             time.sleep(self.plan.get("pause", 0.02))
+        is_done = step >= self.plan.get("steps", 8) and self._calls_at_size > 2 and not is_held
         return not all(engine.allgather_object(is_done))
 
     def _do(self, action):
