@@ -61,6 +61,7 @@ bench:
 	python benchmarks/tcp.py --tls
 	python benchmarks/scale.py
 	python benchmarks/link.py
+	python benchmarks/recovery.py
 	ci/setup-variant mxnet-1 mxnet-2
 	.venv/mxnet-1/bin/python benchmarks/gluon.py
 	.venv/mxnet-2/bin/python benchmarks/gluon.py

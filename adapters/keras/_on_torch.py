@@ -7,7 +7,7 @@ import keras
 import torch
 
 from engine.core._process_set import ProcessSet
-from engine.core._runtime import Adasum, Max, Sum
+from engine.core._runtime import Adasum, Max, Sum, watch_restarts
 from engine.torch._autograd import collectives
 from engine.torch.compression import Compression
 from engine.training._collectives import numpy_collectives
@@ -95,6 +95,10 @@ class Stepper:
     def __init__(self, options: Options) -> None:
         self.reducer = _Reducer(options)
         self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}  # passes made, and their sums
+        watch_restarts(self)
+
+    def restart(self) -> None:
+        self._windows.clear()  # as on a new rank
 
     def begin(self) -> None:
         pass

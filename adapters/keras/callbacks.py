@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from engine.core._process_set import ProcessSet, global_process_set
-from engine.core._runtime import rank, size
+from engine.core._runtime import rank, size, watch_restarts
 from engine.keras import _private
 from engine.keras._library import IS_KERAS_3, backend, keras
 from engine.keras._optimizer import optimizers_of, variables_of
@@ -51,6 +51,12 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local = list(local_variables or ())
         self._process_set = process_set
         self._sent: set[int] = set()
+        watch_restarts(self)
+
+    def restart(self) -> None:
+        """A rank that joins an elastic job has yet to take part."""
+        self.broadcast_done = False
+        self._sent.clear()
 
     def register_local_var(self, var: Any) -> None:
         """It is left as it is, and so are the optimizer's slots for it."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from engine.core._runtime import watch_restarts
 from engine.tensorflow._library import tf
 from engine.tensorflow._ordering import home_graph
 from engine.tensorflow._reducer import dense
@@ -42,6 +43,16 @@ class Accumulator:
         self._present: set[int] = set()  # those that have had a gradient: in this window, or in any graph
         self._is_traced = False
         self._last: tuple[Any, Any] = None, None  # the graph of the latest pass, and whether it was due
+        self._is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+        watch_restarts(self)
+
+    def restart(self) -> None:
+        """A new rank starts with an empty window. In a session, `TensorFlowState` empties it."""
+        if self._is_eager:
+            for variable in self.variables:
+                variable.assign(tf.zeros_like(variable))
+        if not self._is_traced:
+            self._present.clear()
 
     @property
     def variables(self) -> list[Any]:

@@ -422,3 +422,26 @@ def test_adasum_combines_the_ranks_own_steps(pair):
             alone.set_weights([start + adasum(each) for start, *each in both])
         assert_same(model, alone)
         assert_ranks_agree(model)
+
+
+def test_an_elastic_reset_undoes_steps_and_drops_half_a_window(pair):
+    @pair.run
+    def _(rank, size):
+        optimizer = hvd.DistributedOptimizer(
+            optimizers.Adam(0.1), backward_passes_per_step=2, average_aggregated_gradients=True
+        )
+        ours, reference = new_model(optimizer, seed=rank), new_model(optimizers.Adam(0.1))
+        state, broadcast = hvd.elastic.KerasState(ours), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+
+        @hvd.elastic.run
+        def train(state, calls):
+            assert not broadcast.broadcast_done
+            if not next(calls):
+                fit(ours, rank, x=X[:3], y=Y[:3], callbacks=[broadcast])
+                state.restore()
+                raise hvd.elastic.HostsUpdatedInterrupt(False)
+            fit(ours, rank)
+
+        train(state, iter(range(2)))
+        fit(reference, passes=2)
+        assert_same(ours, reference, atol=1e-4)
