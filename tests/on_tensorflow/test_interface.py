@@ -24,12 +24,12 @@ def test_every_signature(pair):
             "DistributedOptimizer": optimizer,
             "DistributedGradientTape": lambda _: hvd.DistributedGradientTape(tf.GradientTape()),
         }
-        # None means the same as True there, and lets `op` be given.
-        assert interface.faults(["tensorflow", "keras"], made) == [
-            'horovod.keras.allreduce: in place of average=True, it has [<Parameter "average=None">]'
-        ]
         assert hvk.callbacks.MetricAverageCallback and hvk.elastic.KerasState and hvd.elastic.run
         with pytest.warns(DeprecationWarning, match="average"):
             assert hvk.allreduce(1.0, average=False) == size
         with pytest.raises(ValueError, match="local_layers"):
             hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=[5])
+        # None means the same as True there, and lets `op` be given.
+        assert interface.faults(["tensorflow", "keras"], made) == [
+            'horovod.keras.allreduce: in place of average=True, it has [<Parameter "average=None">]'
+        ]
