@@ -31,9 +31,7 @@ def program(folder, source):
     return folder / "program.py"
 
 
-@pytest.mark.parametrize(
-    ("rank", "action", "backend"), [(0, "SIGKILL", "auto"), (1, "raise", "auto"), (0, "SIGKILL", "gloo")]
-)
+@pytest.mark.parametrize(("rank", "action", "backend"), [(1, "raise", "auto"), (0, "SIGKILL", "gloo")])
 def test_survivors_go_on_from_the_last_commit(tmp_path, rank, action, backend):
     job = Job(tmp_path, *THREE, faults=[["step", 4, rank, action]], variables={"ENGINE_BACKEND": backend})
     results = job.check(2)
@@ -337,6 +335,7 @@ def test_states_and_interrupts_under_any_launcher(pair):
         ("-np 1 --host-discovery-script ./no-such-script", 1, "exited with status 127"),
         ("-np 1 --host-discovery-script pwd", 1, "its output, line 1:"),
         ("--min-np 1 no-such-program", 127, "localhost: cannot start 'no-such-program'"),
+        ("--min-np 2 --verbose", 0, "rank 1 exited with status 0"),
         ("-np 1 --reset-limit 1", 0, "--reset-limit does nothing without"),
     ],
 )

@@ -247,7 +247,7 @@ class _Driver(Job):
         if (members and not any(each.is_waiting for each in members)) or (self._workers and not arrived):
             self._waiting_since = None
             return self._announce(members, present, surplus)
-        if self._is_finishing and not members and self._generation:
+        if self._is_finishing and not members and (self._generation or not arrived):
             return
         self._waiting_since = self.loop.now if self._waiting_since is None else self._waiting_since
         waited = self.loop.now - self._waiting_since
@@ -260,12 +260,10 @@ class _Driver(Job):
         for worker in surplus:
             if worker in arrived and worker not in chosen:
                 self._dismiss(worker)
-        staying = len([each for each in chosen if each not in surplus])
-        if staying < self._needed():
-            self._wait_for_slots(waited)
-        elif (not self._has_state or chosen[0].commits != NO_STATE) and self._fleet.can_link(
-            _hosts_of(chosen)
-        ):
+        if sum(each not in surplus for each in chosen) < self._needed():
+            return self._wait_for_slots(waited)
+        lacks_state = self._has_state and chosen[0].commits == NO_STATE  # its holder is exiting
+        if not lacks_state and self._fleet.can_link(_hosts_of(chosen)):
             self._form(chosen)
 
     def _announce(self, members: list[Worker], present: list[Worker], surplus: list[Worker]) -> None:

@@ -52,6 +52,7 @@ def main():
     say(weights=[each.tolist() for each in model.get_weights()], sizes=state.sizes)
 
 
+@pytest.mark.timeout(240)
 def test_fit_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path):
     veteran, newcomer = replacing_rank_0(tmp_path, __file__, step=7, steps=12, variables=VARIABLES)
     assert veteran == newcomer

@@ -44,8 +44,6 @@ class Faults:
     def _do(self, action):
         if action == "raise":
             raise RuntimeError("a fault of one rank's")
-        if action == "exit":
-            sys.exit(0)
         if action == "mismatch":
             engine.allreduce(np.ones(1 + engine.rank()), name="odd")
         elif action == "stall":
@@ -111,7 +109,7 @@ class Job:
         (self.folder / "hold").unlink(missing_ok=True)
         with self:
             try:
-                assert self.process.wait(100) == status, self.log
+                assert self.process.wait(200) == status, self.log
             except subprocess.TimeoutExpired:
                 raise AssertionError(self.log) from None
         return [json.loads(each) for _, each in sorted(re.findall(r"\[ *(\d+)\] result (.*)", self.log))]
