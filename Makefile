@@ -5,11 +5,11 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE  # the tests start a thousand interpreters
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch ray)
+SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch ray sanitized)
 
-.PHONY: $(SUITES) suite-main adapter-suites test quick everything lint compat demo bench clean
+.PHONY: $(SUITES) suite-main adapter-suites test quick everything sanitizers lint compat fuzz soak demo bench clean
 
-test: everything lint
+test: everything sanitizers lint
 	ci/package-check $(MAKE) --keep-going --no-print-directory suite-main adapter-suites
 
 # The main suite watches clocks, so only the others run two at a time.
@@ -25,7 +25,10 @@ suite-tensorflow:
 suite-keras-on-torch:
 	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest tests/on_tensorflow/test_keras.py
 suite-tensorflow-oldest:
-	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow --ignore tests/on_tensorflow/test_project.py
+	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow \
+		--ignore tests/on_tensorflow/test_project.py --ignore tests/on_tensorflow/test_stalls.py
+suite-sanitized:
+	ci/sanitized-suites
 suite-ray:  # Ray listens on every interface, so it gets none but loopback
 	tests/support/only-loopback .venv/ray/bin/python -m pytest tests/on_ray
 
@@ -35,6 +38,18 @@ compat:
 	ci/setup-variant tensorflow tensorflow-oldest
 	ci/setup-horovod
 	pytest tests/compat
+
+fuzz: sanitizers
+	FUZZ_ROUNDS=100000 FUZZ_SEED=$$(date +%s) ci/sanitize address pytest tests/test_fuzz.py
+
+soak:
+	ci/setup-system
+	ci/setup test
+	PYTHONPATH=tests python tests/soak.py
+
+sanitizers: everything
+	ci/sanitize address
+	ci/sanitize thread
 
 quick: everything
 	pytest -m "not slow"
@@ -56,11 +71,14 @@ bench:
 	ci/setup-system
 	ci/setup bench
 	python benchmarks/peers.py
+	python benchmarks/c10d.py
+	python benchmarks/autotune.py
 	python benchmarks/footprint.py
 	python benchmarks/tcp.py
 	python benchmarks/tcp.py --tls
 	python benchmarks/scale.py
 	python benchmarks/link.py
+	python benchmarks/detection.py
 	python benchmarks/recovery.py
 	ci/setup-variant mxnet-1 mxnet-2
 	.venv/mxnet-1/bin/python benchmarks/gluon.py

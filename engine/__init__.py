@@ -15,6 +15,7 @@ if _path.exists(_path.join(__path__[0], "..", "CMakeLists.txt")):
 from engine._common import *  # noqa: F403
 from engine.training._collectives import numpy_collectives as _collectives
 from engine.training._compression import Compression as Compression
+from engine.training._directed import numpy_directed as _directed
 
 __version__ = "0.1.0"
 
@@ -46,6 +47,18 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+
+reduce = _directed.reduce
+reduce_async = _directed.reduce_async
+gather = _directed.gather
+gather_async = _directed.gather_async
+scatter = _directed.scatter
+scatter_async = _directed.scatter_async
+send = _directed.send
+send_async = _directed.send_async
+recv_ = _directed.recv_
+recv_async_ = _directed.recv_async_
+probe = _directed.probe
 
 if _typing.TYPE_CHECKING:
     from engine.launch._function import run as run

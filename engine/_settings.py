@@ -23,7 +23,7 @@ def integer(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _seconds(text: str) -> float:
+def positive_seconds(text: str) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -35,7 +35,7 @@ def _seconds(text: str) -> float:
 
 def _seconds_or_never(text: str) -> float:
     try:
-        return 0.0 if set(text) <= set("0.") and float(text) == 0 else _seconds(text)
+        return 0.0 if set(text) <= set("0.") and float(text) == 0 else positive_seconds(text)
     except ValueError as expected:
         raise ValueError(f"0 or {expected}") from None
 
@@ -95,17 +95,16 @@ class Settings:
     fusion_threshold: int = _setting(128 << 20, integer(0, 1 << 62), shared=True)
     gpu_half_sums: bool = _setting(False, _flag)
     host_id: str = _setting("", str)
-    peer_timeout: float = _setting(30.0, _seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")
+    peer_timeout: float = _setting(30.0, positive_seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")
     record_dir: str = _setting("", str)
     simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))
     stall_check_disable: bool = _setting(False, _flag)
-    stall_check_time_seconds: float = _setting(60.0, _seconds)
+    stall_check_time_seconds: float = _setting(60.0, positive_seconds)
     stall_shutdown_time_seconds: float = _setting(0.0, _seconds_or_never)
-    start_timeout: float = _setting(120.0, _seconds)
+    start_timeout: float = _setting(120.0, positive_seconds)
     timeline: str = _setting("", _timeline)
     timeline_all_ranks: bool = _setting(False, _flag)
     timeline_mark_cycles: bool = _setting(False, _flag)
-    explicit: frozenset[str] = frozenset()  # the names of the fields above that a variable has set
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
@@ -115,7 +114,7 @@ class Settings:
             if found := [each for each in _variables_of(setting) if environ.get(each, "").strip()]:
                 given[setting.name] = read_variable(environ, found[0], setting.metadata["parse"], None, [""])
         _horovod_variables.notice_on_the_first_rank(environ)
-        return cls(**given, explicit=frozenset(given))
+        return cls(**given)
 
     def shared(self) -> dict[str, str]:
         return {"ENGINE_BACKEND": "auto" if self.backend == "shm" else self.backend} | {
@@ -125,7 +124,7 @@ class Settings:
         }
 
 
-_SETTINGS = [setting for setting in fields(Settings) if setting.metadata]
+_SETTINGS = fields(Settings)
 
 
 def _variables_of(setting: "Field[Any]") -> list[str]:

@@ -76,10 +76,11 @@ def test_a_frozen_rank_is_named_and_killed(tmp_path):
     job = Job(
         tmp_path,
         *THREE,
-        faults=[["step", 3, 1, "SIGSTOP"], ["step", 3, 0, "lose 1"], ["step", 3, 2, "lose 1"]],
+        faults=[["step", 3, 1, "SIGSTOP"]],
+        variables={"ENGINE_PEER_TIMEOUT": 2},
     )
     job.check(2)
-    assert "engine run: rank 1 does not respond, and was killed" in job.log
+    assert re.search("engine run: rank 1 has been silent.*, and was killed", job.log), job.log
     assert not is_alive(int(job.wait_for(r"pid (\d+) is rank 1 of 3")[0]))
 
 

@@ -85,7 +85,7 @@ def test_flags_set_horovods_variables_and_our_settings(plan):
         "stall_shutdown_time_seconds": 240,
         "peer_timeout": 60,
     }
-    assert Settings.read(environment) == Settings(**expected, explicit=frozenset(expected))
+    assert Settings.read(environment) == Settings(**expected)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_every_variable_of_horovods_is_known_and_documented(plan):
         warnings.simplefilter("error")
         others = ["HOROVOD_WITH_MPI", "HOROVOD_GPU_OPERATIONS", "HOROVOD_NCCL_HOME", "HOROVOD_VERSION"]
         settings = Settings.read(plan("", **dict.fromkeys([*names, *others], "1"))[1])
-    unread = {name for name in names if name[8:].lower() not in settings.explicit}
+    unread = {name for name in names if name[8:].lower() not in vars(settings)}
     assert unread - set(_horovod_variables.KNOWN) == {"HOROVOD_GLOO_TIMEOUT_SECONDS"}  # it has another name
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in _horovod_variables.WITHOUT_EFFECT if f"`{name}`" not in page] == []

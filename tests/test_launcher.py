@@ -161,17 +161,19 @@ def test_the_first_failure_is_the_jobs(failure, status, words):
 def test_a_frozen_rank_is_the_first_cause_and_is_ended(ending):
     program = f"""
         import signal, engine
-        from engine.net._reports import report
+        os.environ["ENGINE_PEER_TIMEOUT"] = "2"
+        engine.init()
         if rank == 1:
             print(os.getpid())
             os.kill(os.getpid(), signal.SIGSTOP)
-            time.sleep(100)
-        error = engine.PeerError("rank 1 does not respond; more words", 1)
-        report(os.environ, error)
-        {"raise error" if ending == "raise" else ""}
+        try:
+            engine.barrier()
+        except engine.PeerError:
+            {ending}
     """
     result = finish(command(3, program))
-    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "engine run: rank 1 does not respond")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("engine run: rank 1 has been silent")
     assert not is_alive(int(result.stdout.split()[1]))
 
 

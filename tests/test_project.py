@@ -10,7 +10,7 @@ from support.programs import RUN, check_samples, output_of, run
 from support.ranks import ROOT
 
 LAYERS = ["net", "backends", "core", "training"]  # each may import only those before it
-ADAPTERS_USED = {"keras": ["tensorflow", "torch"], "tensorflow": ["keras"]}
+ADAPTERS_USED = {"keras": ["tensorflow", "torch"], "tensorflow": ["keras"], "ray": ["launch"]}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

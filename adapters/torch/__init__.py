@@ -1,5 +1,7 @@
 """Horovod's PyTorch interface: `import engine.torch as hvd`."""
 
+from torch import Tensor as _Tensor
+
 from engine._common import *  # noqa: F403
 from engine.torch import elastic as elastic
 from engine.torch._autograd import collectives as _collectives
@@ -9,7 +11,9 @@ from engine.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from engine.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
 from engine.torch._state import broadcast_parameters as broadcast_parameters
+from engine.torch._tensors import TENSORS as _TENSORS
 from engine.torch.compression import Compression as Compression
+from engine.training._directed import Directed as _Directed
 
 allreduce = _collectives.allreduce
 allreduce_ = _collectives.allreduce_
@@ -39,3 +43,16 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+
+_directed = _Directed[_Tensor](_TENSORS)
+reduce = _directed.reduce
+reduce_async = _directed.reduce_async
+gather = _directed.gather
+gather_async = _directed.gather_async
+scatter = _directed.scatter
+scatter_async = _directed.scatter_async
+send = _directed.send
+send_async = _directed.send_async
+recv_ = _directed.recv_
+recv_async_ = _directed.recv_async_
+probe = _directed.probe

@@ -185,6 +185,8 @@ def DistributedOptimizer(
 
     ledger = Ledger(Namespace(prefix, process_set), process_set, backward_passes_per_step)
     options = Options(compression, op, gradient_predivide_factor, process_set)
+    # SparseAdam refuses dense gradients, and Horovod makes them sparse again.
+    sparse_as_dense = sparse_as_dense and not isinstance(optimizer, torch.optim.SparseAdam)
     reducer = Reducer(optimizer.param_groups, named_parameters, ledger, options, sparse_as_dense)
     try:
         reducer.refresh()

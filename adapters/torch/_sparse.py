@@ -14,6 +14,13 @@ def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
     """Start gathering every rank's entries. Call the result to wait for their sum or average, uncoalesced."""
+    return start_sparse_allreduce(tensor, name, op, process_set)[1]
+
+
+def start_sparse_allreduce(
+    tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet
+) -> tuple[int, Callable[[], torch.Tensor]]:
+    """Also returns a handle to poll."""
     if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
         raise ValueError(f"sparse_allreduce {name!r}: expected a sparse COO tensor")
     if op not in (Average, Sum):
@@ -38,4 +45,4 @@ def sparse_allreduce_async(
             results.append(torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False))
         return results[0]
 
-    return wait
+    return handle, wait

@@ -7,27 +7,26 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
 from engine import __version__, _horovod_path, _horovod_variables
 from engine._settings import Settings, integer
-from engine.launch import _build_report, _config_file, _elastic_command, _hosts, _mpirun, _spelling, _tuning
+from engine.launch import (
+    _build_report,
+    _config_file,
+    _display,
+    _elastic_command,
+    _hosts,
+    _mpirun,
+    _spelling,
+    _tuning,
+)
+from engine.launch._driver import run_elastic_job
 from engine.launch._job import run_job
 from engine.launch._remote import Reach
 from engine.net._placement import MAX_RANKS
 
 _PR_SET_PDEATHSIG = 1
-
-
-def _from_one_to(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            return integer(1, most)(text)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
-
-    return parse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "-np",
         "--num-proc",
-        type=_from_one_to(MAX_RANKS),
+        type=_spelling.checked(integer(1, MAX_RANKS)),
         metavar="N",
         help="how many ranks; by default, all slots",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...", help="where the ranks run")
     where.add_argument("-hostfile", "--hostfile", metavar="FILE", help="the same, with a host on each line")
-    add("-p", "--ssh-port", type=_from_one_to(65535), metavar="PORT")
+    add("-p", "--ssh-port", type=_spelling.checked(integer(1, 65535)), metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
     add(
         "--network-interface",
@@ -63,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--end-with", type=int, help=argparse.SUPPRESS)  # the process that has called engine.run()
     _configure_launchers(parser)
+    _display.configure(parser)
     _elastic_command.configure(parser)
     _tuning.configure(parser)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
@@ -191,10 +191,11 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
             _become_mpirun(options, command, environment, reach)
         if settings.backend == "mpi":
             raise ValueError("ENGINE_BACKEND is mpi, so the job must be started by mpirun; give --mpi")
+        _display.choose(options)
         elastic = _elastic_command.read(options)
-        hosts = _choose_hosts(options) if elastic is None else None
+        hosts = _choose_hosts(options) if elastic is None else {}
     except ValueError as error:
         parser.error(str(error))
-    if hosts is None:
-        return _elastic_command.run(elastic, command, environment, reach)
+    if elastic is not None:
+        return run_elastic_job(command, environment, elastic, reach)
     return run_job(command, environment, hosts, reach)

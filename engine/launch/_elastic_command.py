@@ -4,43 +4,35 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from engine._settings import _seconds, integer, read_variable
-from engine.launch import _display, _hosts
-from engine.launch._driver import Elastic, run_elastic_job
-from engine.launch._remote import Reach
+from engine._settings import integer, positive_seconds, read_variable
+from engine.launch import _hosts
+from engine.launch._driver import Elastic
+from engine.launch._spelling import checked
 from engine.net._placement import MAX_RANKS
 
 _TIMEOUT_SECONDS = 600.0
 _NEED_ELASTIC = ("max_np", "slots_per_host", "elastic_timeout", "reset_limit", "blacklist_cooldown_range")
 
 
-def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    def check(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
-
-    return check
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add them."""
-    _display.configure(parser)
     add = parser.add_argument_group("elastic training", "--min-np or a script turns it on.").add_argument
-    count: dict[str, Any] = {"type": _checked(integer(1, MAX_RANKS)), "metavar": "N"}
+    count: dict[str, Any] = {"type": checked(integer(1, MAX_RANKS)), "metavar": "N"}
     add("--min-np", "--min-num-proc", **count, help="go on with as few ranks as this; by default, -np")
     add("--max-np", "--max-num-proc", **count, help="use no more slots than this")
     add("--host-discovery-script", metavar="FILE", help="it prints the hosts, and is run every second")
     add("--slots-per-host", **count, help="for hosts that the script prints with no number; by default, 1")
-    add("--elastic-timeout", type=_checked(_seconds), metavar="SECONDS", help="how long to wait for slots")
-    add("--reset-limit", type=_checked(integer(0, 1 << 31)), metavar="N", help="fail after so many resets")
+    add(
+        "--elastic-timeout",
+        type=checked(positive_seconds),
+        metavar="SECONDS",
+        help="how long to wait for slots",
+    )
+    add("--reset-limit", type=checked(integer(0, 1 << 31)), metavar="N", help="fail after so many resets")
     add(
         "--blacklist-cooldown-range",
-        type=_checked(_seconds),
+        type=checked(positive_seconds),
         nargs=2,
         metavar=("MIN", "MAX"),
         help="use a failed slot again after MIN seconds, which double up to MAX; by default, never",
@@ -49,7 +41,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def read(options: argparse.Namespace) -> Elastic | None:
     """None if the job is not elastic. A bad argument raises ValueError."""
-    _display.choose(options)
     script = options.host_discovery_script
     if options.min_np is None and script is None:
         for name in (name for name in _NEED_ELASTIC if getattr(options, name) is not None):
@@ -74,7 +65,8 @@ def read(options: argparse.Namespace) -> Elastic | None:
         size,
         least,
         most,
-        options.elastic_timeout or read_variable(os.environ, "ELASTIC_TIMEOUT", _seconds, _TIMEOUT_SECONDS),
+        options.elastic_timeout
+        or read_variable(os.environ, "ELASTIC_TIMEOUT", positive_seconds, _TIMEOUT_SECONDS),
         math.inf if options.reset_limit is None else options.reset_limit,
         cooldown and (cooldown[0], cooldown[1]),
     )
@@ -90,7 +82,3 @@ def _fixed_hosts(options: argparse.Namespace, size: int) -> _hosts.Hosts:
     hosts = _hosts.given(options.hosts, options.hostfile) or {"localhost": size}
     _hosts.fill(hosts, size)
     return hosts
-
-
-def run(elastic: Any, command: list[str], environment: dict[str, str], reach: Reach) -> int:
-    return run_elastic_job(command, environment, elastic, reach)

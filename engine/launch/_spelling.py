@@ -1,8 +1,8 @@
-"""Telling users what they may have meant to type."""
+"""Telling users what is wrong with a flag, and what they may have meant to type."""
 
 import argparse
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 
@@ -45,3 +45,15 @@ def _advice(flag: str, known: Iterable[str]) -> str:
     longer = [each for each in by_name if each.startswith(name)]  # horovodrun takes a flag's beginning
     meant = nearest(name, longer, 0) or nearest(name.lower(), by_name)
     return f"; did you mean {by_name[meant]}?" if meant else "; see engine run --help"
+
+
+def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's type, from a setting's parser."""
+
+    def check(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
+
+    return check

@@ -47,11 +47,9 @@ class Faults:
         if action == "mismatch":
             engine.allreduce(np.ones(1 + engine.rank()), name="odd")
         elif action == "stall":
-            raise engine.StallError("the ranks wait for different names")
+            engine.allreduce(np.ones(1), name="only here")
         elif action == "error":
             raise engine.HorovodInternalError("one rank's own")
-        elif action.startswith("lose "):
-            raise engine.PeerError(f"rank {action[5:]} does not respond; more words", int(action[5:]))
         else:
             os.kill(os.getpid(), signal.Signals[action])
 

@@ -13,7 +13,7 @@ from engine._threads import start_thread
 from engine.core import _calls
 from engine.core._calls import ASYNC, BLOCKING, FLAT
 from engine.core._runtime import Average, Sum, synchronize
-from engine.torch._sparse import sparse_allreduce_async
+from engine.torch._sparse import start_sparse_allreduce
 from engine.torch._tensors import TENSORS
 from engine.torch.c10d import _collectives as collectives
 from engine.torch.c10d._work import Finisher, Work, is_over
@@ -257,10 +257,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def _allreduce_sparse(self, tensor: Tensor, op: str) -> Work:
         if op not in ("SUM", "AVG"):
             raise ValueError(f"sparse tensors can be reduced with SUM or AVG, not with {op}")
-        wait = sparse_allreduce_async(tensor, None, Sum if op == "SUM" else Average, self._members)
-        return self._keep(
-            Work([tensor], lambda: tensor.copy_(wait().coalesce()), lambda: False, self._finisher)
-        )
+        handle, wait = start_sparse_allreduce(tensor, None, Sum if op == "SUM" else Average, self._members)
+        is_ready = functools.partial(is_over, handle)
+        return self._keep(Work([tensor], lambda: tensor.copy_(wait().coalesce()), is_ready, self._finisher))
 
     def _keep(self, work: Work) -> Work:
         with self._listing:
