@@ -194,7 +194,7 @@ def test_the_job_follows_its_discovery_script(tmp_path):
     ],
 )
 def test_a_job_that_cannot_go_on_says_why(tmp_path, flags, faults, status, ending):
-    job = Job(tmp_path, "-np", 2, *flags, faults=faults)
+    job = Job(tmp_path, "-np", 2, *flags, faults=faults, variables={"ENGINE_DEADLOCK_TIMEOUT": 1.5})
     job.finish(status)
     for line, words in zip(job.log.splitlines()[-len(ending) :], ending, strict=True):
         assert line.startswith("engine run: ") and line.endswith(words), job.log

@@ -25,12 +25,12 @@ _NAMES = {value.value: name for name, value in ReduceOp.RedOpType.__members__.it
 
 
 def op_name(op: Any) -> str:
-    return _NAMES[int(getattr(op, "op", op))]
+    return _NAMES[getattr(op, "op", op).value]
 
 
-def _reduction(op: Any) -> tuple[int, float, float]:
+def _reduction(op: Any, name: str = "") -> tuple[int, float, float]:
     """The engine's op, prescale and postscale."""
-    if (name := op_name(op)) not in _OPS:
+    if (name := name or op_name(op)) not in _OPS:
         raise ValueError(f"ReduceOp.{name} is supported by all_reduce and reduce only")
     return _OPS[name], float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1, 1
 
@@ -78,12 +78,12 @@ def _into_list(
 
 
 def all_reduce(flags: int, members: ProcessSet, tensors: Sequence[Tensor], op: Any) -> Start:
-    if op_name(op) in _BITWISE:
+    if (name := op_name(op)) in _BITWISE:
         return _reduce_bits(flags, members, tensors, op, True)
     given, flags = (tensors[0], flags) if len(tensors) == 1 else (tensors, flags | GROUPED)
-    return _calls.allreduce(
-        TENSORS, flags | IN_PLACE | FLAT, given, None, members, None, *_reduction(op)
-    ), None
+    code, prescale, postscale = _reduction(op, name)
+    flags |= IN_PLACE | FLAT
+    return _calls.allreduce(TENSORS, flags, given, None, members, None, code, prescale, postscale), None
 
 
 def reduce(flags: int, members: ProcessSet, tensor: Tensor, op: Any, root: int, is_root: bool) -> Start:

@@ -38,7 +38,7 @@ def new_group(options: Any) -> "Group":
 
 
 def _only(items: Any) -> Any:
-    if isinstance(items, Tensor):
+    if type(items) is not list and isinstance(items, Tensor):  # the second test is slow
         return items
     if len(items) != 1:
         raise ValueError(f"a rank gives one tensor to this call, not {len(items)}")
@@ -59,6 +59,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self._members, label = world.open_members(ranks, options.group_id, options.timeout)
         self._scope = "" if owns_world else f", group {label}"
         self._finisher = Finisher()
+        self._done = Work([])  # for blocking calls, whose callers only wait on it
         self._collectives: deque[Work] = deque()  # that may be unfinished; nobody need wait for them
         self._messages: list[Work] = []
         self._listing = threading.Lock()
@@ -111,10 +112,10 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     # Collectives
 
     def allreduce(self, tensors: Tensors, options: Any = None) -> Work:
-        tensor = _only(tensors)
-        if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, collectives.op_name(_op(options)))
-        return self._start(options, [tensor], collectives.all_reduce, [tensor], _op(options))
+        tensors, op = [_only(tensors)], _op(options)
+        if tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors[0], collectives.op_name(op))
+        return self._start(options, tensors, collectives.all_reduce, tensors, op)
 
     def allreduce_coalesced(self, tensors: Tensors, options: Any = None) -> Work:
         return self._start(options, tensors, collectives.all_reduce, tensors, _op(options))
@@ -245,7 +246,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         if not is_async:
             if conclude is not None:
                 conclude(started)
-            return Work(tensors)
+            return self._done
 
         def finish() -> None:
             result = synchronize(started)
