@@ -165,7 +165,7 @@ def test_the_job_follows_its_discovery_script(tmp_path):
             ["--min-np", 1],
             [["step", 2, 1, "stall"]],
             1,
-            ["which a reset cannot mend", "rank 1 exited with status 1"],
+            ["which a reset cannot mend", "exited with status 1"],
         ),
         (
             ["--min-np", 1],

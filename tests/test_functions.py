@@ -106,7 +106,8 @@ def test_bad_and_deprecated_arguments():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_ranks_end_with_an_interrupted_or_killed_caller(number):
-    program = "import engine, os, time; engine.run(lambda: (print(os.getpid()), time.sleep(100)))"
+    program = "import engine, os, signal, time; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    program += "engine.run(lambda: (print(os.getpid()), time.sleep(100)))"
     with subprocess.Popen(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as caller:

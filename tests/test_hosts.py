@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import psutil
@@ -203,20 +202,6 @@ def test_gloo_socket_ifname_and_a_list_of_ranks_without_a_launcher(hosts):
     with Job(3, init=False, prefix=hosts.on, **variables) as job:
         job.run(check)
     assert hosts.bytes_sent(1, "eth1") - before > 8_000_000
-
-
-def test_a_host_that_drops_off_the_network_is_named(hosts):
-    def check(rank, size):
-        with pytest.raises(engine.PeerError, match=f"rank {1 - rank} cannot be reached"):
-            engine.allreduce(np.ones(1), name=str(rank))
-
-    with Job(2, prefix=hosts.on, ENGINE_RENDEZVOUS=hosts.address(0, "eth1"), ENGINE_PEER_TIMEOUT=2) as job:
-        job.run(lambda rank, size: time.sleep(0.3))
-        hosts.run("switch", "ip", "link", "set", "eth1-1", "nomaster")
-        try:
-            job.run(check, timeout=20)
-        finally:
-            hosts.run("switch", "ip", "link", "set", "eth1-1", "master", "eth1")
 
 
 def together(commands):

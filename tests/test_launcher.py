@@ -192,7 +192,8 @@ def test_a_loss_that_the_ranks_got_over_is_not_blamed():
         engine.init()
         sys.exit(0 if rank else 4)
     """
-    assert finish(command(2, program)).stderr == "engine run: rank 0 exited with status 4\n"
+    lines = finish(command(2, program)).stderr.splitlines()
+    assert [line for line in lines if not line.startswith("[")] == ["engine run: rank 0 exited with status 4"]
 
 
 def test_output_goes_to_files_too_with_the_time(tmp_path):

@@ -23,9 +23,15 @@ class PeerError(engine.PeerError, EngineError):
     pass
 
 
+class StallError(engine.StallError, EngineError):
+    pass
+
+
 def converted(error: Exception) -> Exception:
     if isinstance(error, engine.PeerError):
         return PeerError(str(error), error.rank)
+    if isinstance(error, engine.StallError):
+        return StallError(str(error))
     return (MismatchError if isinstance(error, engine.MismatchError) else EngineError)(str(error))
 
 

@@ -190,7 +190,7 @@ def serve(path, init):
     while True:
         try:
             message = pipe.recv_bytes()
-        except EOFError:
+        except (EOFError, ConnectionError):
             return
         try:
             outcome = True, cloudpickle.loads(message)(rank, size)
@@ -198,7 +198,8 @@ def serve(path, init):
             raise
         except BaseException:
             outcome = False, traceback.format_exc()
-        pipe.send_bytes(cloudpickle.dumps(outcome))
+        with suppress(ConnectionError):  # the test may have lost interest
+            pipe.send_bytes(cloudpickle.dumps(outcome))
 
 
 def counters():
