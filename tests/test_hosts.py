@@ -288,3 +288,18 @@ def test_mpirun_on_two_hosts(hosts, tmp_path):
     output = output_of(*hosts.on(3), mpiexec, *flags, python, TRAIN, UCX_NET_DEVICES="eth0", **variables)
     assert hosts.bytes_sent(1, "eth0") - before > 1_000_000
     assert places_in(output) == TWO_BY_TWO
+
+
+def test_the_distributed_back_end_finds_its_other_host(hosts):
+    address = f"tcp://{hosts.address(0)}:29517"
+
+    def check(rank, size):
+        import torch.distributed as dist
+
+        dist.init_process_group("engine", address, rank=rank, world_size=size)
+        dist.all_gather_object(everyone := [None] * size, rank)
+        dist.destroy_process_group()
+        return everyone
+
+    with Job(2, init=False, prefix=hosts.on) as job:
+        assert job.run(check) == [[0, 1]] * 2

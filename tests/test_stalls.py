@@ -309,3 +309,29 @@ def test_a_job_that_is_suspended_as_a_whole_notices_nothing():
                 os.kill(process, number)
         for job in jobs:
             job.results()
+
+
+def test_looking_into_the_engine_does_not_stop_it_while_the_gil_is_held(tmp_path):
+    """A thread that had locked the lanes, and then waited for the GIL, would."""
+
+    def check(rank, size):
+        if rank == 1:
+            time.sleep(0.5)
+            engine.allreduce(np.ones(1_000_000), name="x")
+            return (tmp_path / "done").touch()
+        handle, is_over = engine.allreduce_async(np.ones(1_000_000), name="x"), threading.Event()
+
+        def look():
+            while not is_over.is_set():
+                engine.stats()
+
+        threading.Thread(target=look).start()
+        time.sleep(0.1)
+        wait = f"for i in $(seq 300); do test -e {tmp_path}/done && exit; sleep 0.05; done; exit 1"
+        status = ctypes.PyDLL(None).system(wait.encode())
+        is_over.set()
+        engine.synchronize(handle)
+        assert status == 0
+
+    with Job(2) as job:
+        job.run(check)

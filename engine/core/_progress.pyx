@@ -201,11 +201,22 @@ cdef inline bint try_lock(Progress self) noexcept nogil:
 
 
 cdef void lock(Progress self) noexcept:
-    with nogil:
+    """It never waits for the GIL with a claim on the lanes, which would stop them while another has it."""
+    cdef int64_t deadline
+    cdef bint is_taken
+    while True:
+        deadline = monotonic_ns() + MS
         add[int](&self.queued, 1)
-        while exchange[int](&self.driving, 1):
+        is_taken = exchange[int](&self.driving, 1)
+        while is_taken and monotonic_ns() < deadline:
             sched_yield()
+            is_taken = exchange[int](&self.driving, 1)
         add[int](&self.queued, -1)
+        if not is_taken:
+            return
+        bell_ring(self.fabric.bell)
+        with nogil:  # the holder may need it
+            sched_yield()
 
 
 cdef void unlock(Progress self) noexcept nogil:

@@ -13,6 +13,10 @@ if sys.argv[1] == "address":
     beyond = (ctypes.c_double * 1001).from_address(short.ctypes.data)
     engine.allreduce(np.frombuffer(beyond), prescale_factor=2)
 else:  # these counters are read without the lock
-    handle = engine.allreduce_async(np.ones(1))
-    while not engine.global_process_set._port.lane.counters()["rounds"]:
-        pass
+    counters = engine.global_process_set._port.lane.counters
+    for _ in range(20):
+        before = counters()["rounds"]
+        handle = engine.allreduce_async(np.ones(1))
+        while counters()["rounds"] == before:
+            pass
+        engine.synchronize(handle)
