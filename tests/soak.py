@@ -121,7 +121,7 @@ if __name__ == "__main__":
         os.environ["TMPDIR"] = folder
         before = traces(folder)
         seconds = [kill_one(PLACES[each % len(PLACES)], options.seed + each) for each in range(options.kills)]
-        assert traces(folder) == before
+        assert traces(folder) == before, "something was left behind, or another job has run meanwhile"
     print(
         f"{len(seconds)} kills: every survivor named the victim, after a median of "
         f"{statistics.median(seconds):.2f} s and at most {max(seconds):.2f} s"
