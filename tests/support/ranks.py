@@ -164,7 +164,7 @@ class Job:
 
 
 def _is_read_at_start(variable):
-    return variable.startswith(("LD_", "PYTHON", "TORCH_", "MALLOC_", "OMP_"))
+    return variable.startswith(("LD_", "PYTHON", "TORCH_", "MALLOC_", "OMP_", "TESTS_ON_GPU"))
 
 
 def _frameworks_of(function):
