@@ -19,7 +19,7 @@ def allreduce(
     shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, float], group: Group = None
 ) -> Case:
     """An in-place float32 sum: blocking for one tensor, else a call for each and then a wait for each."""
-    size = dist.get_world_size()
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
     calls = min(calls, int(100 / math.log2(max(size, 2))))  # each call multiplies the values by `size`
     patterns = [(torch.arange(math.prod(shape)) % 251).float().view(shape) for shape in shapes]
     tensors = [torch.empty_like(pattern) for pattern in patterns]
@@ -29,7 +29,7 @@ def allreduce(
 
     def prepare() -> None:
         for each, pattern in zip(tensors, patterns, strict=True):
-            torch.mul(pattern, dist.get_rank() + 1, out=each)
+            torch.mul(pattern, rank + 1, out=each)
 
     def check(contender: str) -> None:
         factor = size * (size + 1) / 2 * float(size) ** (calls - 1)
@@ -102,12 +102,16 @@ def training_step(goals: dict[str, float], group: Group = None) -> Case:
     return Case({name: stepper(name) for name in models}, 3, conclude=conclude, goals=goals)
 
 
+def _at_two_ranks(goals: dict[str, float]) -> dict[str, float]:
+    return goals if MPI.COMM_WORLD.size == 2 else {}
+
+
 CASES: dict[str, Callable[[], Case]] = {
-    "4 B": lambda: allreduce([(1,)], 100, {OPEN_MPI: 0.4, GLOO: 30}),
-    "64 KiB": lambda: allreduce([(1 << 14,)], 100, {OPEN_MPI: 1}),
-    "1 MiB": lambda: allreduce([(1 << 18,)], 50, {OPEN_MPI: 1}),
-    "64 MiB": lambda: allreduce([(1 << 24,)], 2, {OPEN_MPI: 2}),
-    "ResNet-50": lambda: allreduce(resnet50_shapes(), 2, {OPEN_MPI: 1.5, GLOO: 6}),
-    "1000 x 1 KiB": lambda: allreduce([(256,)] * 1000, 3, {OPEN_MPI: 0.5}),
-    "training step": lambda: training_step({GLOO: 1.2}),
+    "4 B": lambda: allreduce([(1,)], 100, _at_two_ranks({OPEN_MPI: 1})),
+    "64 KiB": lambda: allreduce([(1 << 14,)], 100, _at_two_ranks({OPEN_MPI: 2})),
+    "1 MiB": lambda: allreduce([(1 << 18,)], 50, _at_two_ranks({OPEN_MPI: 1.5})),
+    "64 MiB": lambda: allreduce([(1 << 24,)], 2, _at_two_ranks({OPEN_MPI: 3, ALONE: 0.8})),
+    "ResNet-50": lambda: allreduce(resnet50_shapes(), 2, _at_two_ranks({OPEN_MPI: 2})),
+    "1000 x 1 KiB": lambda: allreduce([(256,)] * 1000, 3, _at_two_ranks({OPEN_MPI: 1})),
+    "training step": lambda: training_step(_at_two_ranks({ALONE: 0.9})),
 }

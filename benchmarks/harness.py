@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from engine.diagnostics.bench._report import duration
 
 OURS, OPEN_MPI, GLOO, ALONE = "engine", "Open MPI", "Gloo", "no communication"
 
@@ -26,6 +28,9 @@ class Case:
     check: Callable[[str], None] = lambda contender: None
     conclude: Callable[[], None] = lambda: None
     goals: dict[str, float] = field(default_factory=dict)
+
+    def among(self, *names: str) -> "Case":
+        return replace(self, contenders={name: self.contenders[name] for name in names})
 
 
 def launch(ranks: int) -> int:
@@ -65,10 +70,6 @@ def measure(case: Case, samples: int) -> dict[str, float]:
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
-
-
 def start(description: str, *flags: str) -> argparse.Namespace:
     """Returns the options in each rank. The process that the user started launches them, and exits."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
@@ -82,8 +83,7 @@ def start(description: str, *flags: str) -> argparse.Namespace:
         sys.exit(launch(options.ranks))
     from mpi4py import MPI
 
-    if MPI.get_vendor()[0] != OPEN_MPI:
-        sys.exit(f"mpi4py uses {MPI.get_vendor()[0]}, not Open MPI")
+    options.mpi = MPI.get_vendor()[0]
     os.environ.update(HOROVOD_RANK=str(MPI.COMM_WORLD.rank), HOROVOD_SIZE=str(MPI.COMM_WORLD.size))
     return options
 
@@ -93,23 +93,26 @@ def report(
 ) -> None:
     from mpi4py import MPI
 
-    if unknown := set(options.cases) - set(cases):
-        sys.exit(f"there is no case {unknown.pop()!r}; choose from {list(cases)}")
+    for words in options.cases:
+        if not any(words in name for name in cases):
+            sys.exit(f"there is no case {words!r}; choose from {list(cases)}")
 
     def row(first: str, *cells: str) -> None:
         if MPI.COMM_WORLD.rank == 0:
             rest = "".join(f"{cell:<{32 if i else 11}}" for i, cell in enumerate(cells))
-            print(f"{first:<15}{rest}", flush=True)
+            print(f"{first:<23}{rest}", flush=True)
 
     row(f"{options.ranks} ranks", OURS, *peers)
-    for name in options.cases or cases:
+    for name in cases:
+        if not any(words in name for words in options.cases or [""]):
+            continue
         case = cases[name]()
         times = measure(case, options.samples)
         cells = []
         for peer in peers:
             ratio = times.get(peer, 0) / times[OURS]
             cell = f"{duration(times[peer])} {ratio:.2f}x" if peer in times else "-"
-            if options.ranks == 2 and peer in case.goals:
+            if peer in case.goals:
                 cell += f" ({'goal' if ratio >= case.goals[peer] else 'MISSES'} {case.goals[peer]:g}x)"
             cells.append(cell)
         row(name, duration(times[OURS]), *cells)

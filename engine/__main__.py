@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from engine import __version__
 from engine.diagnostics import _doctor, _status
+from engine.diagnostics.bench import _command as _bench
 from engine.launch import _command
 
 
@@ -16,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _command.configure(commands.add_parser("run", help="start the ranks of a job", allow_abbrev=False))
     _doctor.configure(commands.add_parser("doctor", help="check what works here", allow_abbrev=False))
     _status.configure(commands.add_parser("status", help="look into running jobs", allow_abbrev=False))
+    _bench.configure(commands.add_parser("bench", help="time this machine or cluster", allow_abbrev=False))
     options = parser.parse_args(arguments)
     return int(options.handler(options))
 

@@ -61,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--config-file", metavar="FILE", help="settings in YAML; flags win over it")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--end-with", type=int, help=argparse.SUPPRESS)  # the process that has called engine.run()
+    add("--mpi-beside", help=argparse.SUPPRESS)  # the Python whose MPI `engine bench` wants
     _configure_launchers(parser)
     _display.configure(parser)
     _elastic_command.configure(parser)
@@ -154,6 +155,7 @@ def _become_mpirun(
         options.binding_args,
         options.output_filename,
         options.prefix_output_with_timestamp,
+        options.mpi_beside,
     )
     program = "jsrun" if options.controller == "jsrun" else "mpirun"
     words = _mpirun.command_line(program, command, environment, _choose_hosts(options), reach, wishes)

@@ -24,6 +24,7 @@ class Wishes:
     binding: list[str]
     output_folder: str | None
     timestamps: bool
+    python: str | None = None  # whose MPI it is, if not this one's
 
 
 def command_line(
@@ -35,10 +36,10 @@ def command_line(
     wishes: Wishes,
 ) -> list[str]:
     """For `program`, which is mpirun or jsrun. This also sets variables that it reads."""
-    if not _mpi.is_installed():
+    if wishes.python is None and not _mpi.is_installed():
         raise ValueError(f"{program} needs mpi4py: {_mpi.HOW_TO_INSTALL}; or leave the flag out")
     # The one beside Python belongs to the MPI wheel that mpi4py uses.
-    folders = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
+    folders = os.pathsep.join([str(Path(wishes.python or sys.executable).parent), environment.get("PATH", "")])
     if (path := shutil.which(program, path=folders)) is None:
         raise ValueError(f"there is no {program} on the PATH")
     for name in ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_HOSTNAME"):  # an outer job's would win over MPI's

@@ -1,0 +1,150 @@
+"""Time the other collectives, the half types and out-of-place calls in turn with MPI.
+
+    python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [CASE ...]
+
+A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
+new array for each result too. With --reuse it writes into the same one every time.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from harness import OURS, Case, report, start
+
+SIZES = {"64 KiB": (1 << 16, 100), "1 MiB": (1 << 20, 40), "64 MiB": (1 << 26, 2)}  # and calls in a sample
+Call = Callable[[], Any]
+
+
+def values(rank: int, count: int) -> Any:
+    return (torch.arange(count) % 251 + rank).float()
+
+
+def total(count: int) -> Any:
+    return sum(values(each, count) for each in range(size))
+
+
+def into(count: int, call: Callable[[Any], None]) -> Call:
+    kept = numpy.empty(count, numpy.float32) if options.reuse else None
+
+    def run() -> Any:
+        output = numpy.empty(count, numpy.float32) if kept is None else kept
+        call(output)
+        return output
+
+    return run
+
+
+def compared(ours: Call, theirs: Call, expected: Any, calls: int, prepare: Call = lambda: None) -> Case:
+    contenders = {OURS: ours, options.mpi: theirs}
+
+    def check(name: str) -> None:
+        prepare()
+        if not torch.equal(torch.as_tensor(contenders[name]()).float(), expected):
+            raise AssertionError(f"{name} gave a wrong result")
+
+    return Case(contenders, calls, prepare, check, goals={options.mpi: 1})
+
+
+def out_of_place(count: int, calls: int) -> Case:
+    tensor = values(rank, count)
+    array = tensor.numpy()
+    theirs = into(count, lambda output: world.Allreduce(array, output, MPI.SUM))
+    return compared(lambda: hvd.allreduce(tensor, name="x", op=hvd.Sum), theirs, total(count), calls)
+
+
+def half(dtype: str, count: int, calls: int) -> Case:
+    """MPI has no bfloat16, and may have no float16, so it adds as many bytes of float32."""
+    signs = [1, -1] * (size // 2) + [0] * (size % 2)  # so that sums stay exact, however often they are taken
+    tensor, single = torch.empty(2 * count, dtype=getattr(torch, dtype)), torch.empty(count)
+    pattern, array = torch.arange(2 * count) % 7, single.numpy()
+    given = pattern * signs[rank] + (pattern if rank == 0 else 0)
+
+    def prepare() -> None:
+        tensor.copy_(given)
+        single.copy_(given[:count])
+
+    def theirs() -> Any:
+        world.Allreduce(MPI.IN_PLACE, array, MPI.SUM)
+        return array
+
+    ours = functools.partial(hvd.allreduce_, tensor, name="x", op=hvd.Sum)
+    case = compared(ours, theirs, None, calls, prepare)
+
+    def check(name: str) -> None:
+        prepare()
+        result = torch.as_tensor(case.contenders[name]())
+        if not torch.equal(result.float(), pattern[: len(result)].float()):
+            raise AssertionError(f"{name} gave a wrong sum")
+
+    case.check = check
+    return case
+
+
+def broadcast(count: int, calls: int) -> Case:
+    given = values(rank, count)
+    tensor = given.clone()
+    array = tensor.numpy()
+
+    def theirs() -> Any:
+        world.Bcast(array, 0)
+        return array
+
+    ours = functools.partial(hvd.broadcast_, tensor, 0, name="x")
+    return compared(ours, theirs, values(0, count), calls, lambda: tensor.copy_(given))
+
+
+def allgather(count: int, calls: int) -> Case:
+    tensor = values(rank, count // size)
+    array = tensor.numpy()
+    expected = torch.cat([values(each, len(tensor)) for each in range(size)])
+    theirs = into(len(expected), lambda output: world.Allgather(array, output))
+    return compared(lambda: hvd.allgather(tensor, name="x"), theirs, expected, calls)
+
+
+def alltoall(count: int, calls: int) -> Case:
+    count -= count % size
+    tensor = values(rank, count)
+    array = tensor.numpy()
+    expected = torch.cat([values(each, count).chunk(size)[rank] for each in range(size)])
+    theirs = into(count, lambda output: world.Alltoall(array, output))
+    return compared(lambda: hvd.alltoall(tensor, name="x"), theirs, expected, calls)
+
+
+def reducescatter(count: int, calls: int) -> Case:
+    count -= count % size
+    tensor = values(rank, count)
+    array = tensor.numpy()
+    theirs = into(count // size, lambda output: world.Reduce_scatter_block(array, output, MPI.SUM))
+    expected = total(count).chunk(size)[rank]
+    return compared(lambda: hvd.reducescatter(tensor, name="x", op=hvd.Sum), theirs, expected, calls)
+
+
+def in_place(count: int, calls: int) -> Case:
+    from cases import allreduce
+
+    return allreduce([(count,)], calls, {options.mpi: 1}).among(OURS, options.mpi)
+
+
+if __name__ == "__main__":
+    options = start(__doc__, "--reuse")
+    import numpy
+    import torch
+    from mpi4py import MPI
+
+    import engine.torch as hvd
+
+    hvd.init()
+    world, rank, size = MPI.COMM_WORLD, hvd.rank(), hvd.size()
+    makers = {
+        "allreduce": in_place,
+        "out of place": out_of_place,
+        **{dtype: functools.partial(half, dtype) for dtype in ("float16", "bfloat16")},
+        **{each.__name__: each for each in (allgather, broadcast, alltoall, reducescatter)},
+    }
+    cases = {
+        f"{what}, {label}": functools.partial(make, nbytes // 4, calls)
+        for (what, make), (label, (nbytes, calls)) in itertools.product(makers.items(), SIZES.items())
+    }
+    report(cases, [options.mpi], options)

@@ -1,0 +1,214 @@
+"""The program that the ranks of `engine bench` run: python _sweep.py CONTENDER COLLECTIVE SAMPLES BYTES...
+
+A peer may live in another environment, such as Horovod's with Python 3.9. So this file stands alone,
+and each contender imports its own library.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy
+
+MARK = "engine-bench "  # before each event, since launchers put words of their own in front
+_SAMPLE_SECONDS = 0.02
+_MOST_CALLS = 2000  # in a sample
+Call = Callable[[], Any]  # returns the result, or None if that is in the output that it was given
+
+
+class Contender(ABC):
+    needs: tuple[str, ...]
+    name: str
+    rank: int
+    size: int
+
+    @abstractmethod
+    def call(self, collective: str, given: Any, output: Any) -> Call:
+        """A float32 sum, with rank 0 as any root. `output` is `given` for those that work in place."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Engine(Contender):
+    needs: tuple[str, ...] = ("engine",)
+
+    def __init__(self, module: str = "engine") -> None:
+        self._library = library = importlib.import_module(module)
+        library.init()
+        self.name, self.rank, self.size = "engine", library.rank(), library.size()
+
+    def call(self, collective: str, given: Any, output: Any) -> Call:
+        library, name = self._library, f"{collective}.{len(given)}"
+        if collective == "allreduce":
+            return partial(library.allreduce_, given, None, name, library.Sum)
+        if collective == "broadcast":
+            return partial(library.broadcast_, given, 0, name)
+        options = {"op": library.Sum} if collective == "reducescatter" else {}
+        return partial(getattr(library, collective), given, name=name, **options)
+
+
+class Horovod(Engine):
+    needs = ("horovod", "torch")
+
+    def __init__(self) -> None:
+        super().__init__("horovod.torch")
+        self.name = f"Horovod {sys.modules['horovod'].__version__}"
+
+    def call(self, collective: str, given: Any, output: Any) -> Call:
+        return super().call(collective, sys.modules["torch"].from_numpy(given), output)
+
+
+class Mpi(Contender):
+    needs = ("mpi4py",)
+
+    def __init__(self) -> None:
+        self._mpi = mpi = importlib.import_module("mpi4py.MPI")
+        vendor, version = mpi.get_vendor()
+        self.name = f"{vendor} {version[0]}.{version[1]}"
+        self.rank, self.size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+
+    def call(self, collective: str, given: Any, output: Any) -> Call:
+        mpi, world = self._mpi, self._mpi.COMM_WORLD
+        return {
+            "allreduce": partial(world.Allreduce, mpi.IN_PLACE, given, mpi.SUM),
+            "broadcast": partial(world.Bcast, given, 0),
+            "allgather": partial(world.Allgather, given, output),
+            "alltoall": partial(world.Alltoall, given, output),
+            "reducescatter": partial(world.Reduce_scatter_block, given, output, mpi.SUM),
+        }[collective]
+
+
+class Gloo(Contender):
+    """torch.distributed's. Its ranks find each other through the engine."""
+
+    needs = ("engine", "torch")
+
+    def __init__(self) -> None:
+        import engine
+        from engine.net._interfaces import chosen_address
+
+        self._torch = importlib.import_module("torch")
+        self._dist = dist = importlib.import_module("torch.distributed")
+        engine.init()
+        self.name, self.rank, self.size = "PyTorch's Gloo", engine.rank(), engine.size()
+        self._folder = tempfile.TemporaryDirectory()
+        if engine.local_size() == self.size:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            store = dist.FileStore(engine.broadcast_object(f"{self._folder.name}/store"), self.size)
+        else:
+            host = engine.broadcast_object(chosen_address(os.environ) or socket.gethostname())
+            store = dist.TCPStore(host, 0, None, True) if self.rank == 0 else None
+            port = engine.broadcast_object(None if store is None else store.port)
+            store = dist.TCPStore(host, port) if store is None else store
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+
+    def call(self, collective: str, given: Any, output: Any) -> Call:
+        dist, given, output = self._dist, self._torch.from_numpy(given), self._torch.from_numpy(output)
+        return {
+            "allreduce": partial(dist.all_reduce, given),
+            "broadcast": partial(dist.broadcast, given, 0),
+            "allgather": partial(dist.all_gather, list(output.chunk(self.size)), given),
+            "alltoall": partial(dist.all_to_all_single, output, given),
+            "reducescatter": partial(dist.reduce_scatter, output, list(given.chunk(self.size))),
+        }[collective]
+
+    def close(self) -> None:
+        self._dist.destroy_process_group()
+        sys.modules["engine"].barrier()
+        self._folder.cleanup()
+
+
+CONTENDERS: dict[str, type[Contender]] = {"engine": Engine, "mpi": Mpi, "gloo": Gloo, "horovod": Horovod}
+
+
+def installed() -> list[str]:
+    return [key for key, each in CONTENDERS.items() if all(map(importlib.util.find_spec, each.needs))]
+
+
+def _values(rank: int, start: int, end: int) -> Any:
+    return (numpy.arange(start, end, dtype=numpy.uint32) % 251 + rank).astype(numpy.float32)
+
+
+def _expected(collective: str, count: int, rank: int, size: int) -> Any:
+    """When each rank gives `count` values."""
+    if collective == "broadcast":
+        return _values(0, 0, count)
+    is_split = collective in ("alltoall", "reducescatter")
+    start, end = (rank * count // size, (rank + 1) * count // size) if is_split else (0, count)
+    if collective in ("allreduce", "reducescatter"):
+        return _values(0, start, end) * size + size * (size - 1) // 2
+    return numpy.concatenate([_values(each, start, end) for each in range(size)])
+
+
+def _slowest(contender: Contender) -> Callable[[float], float]:
+    """A function that gives the highest of the ranks' times. It is a barrier too."""
+    times = numpy.empty(contender.size, numpy.float32)
+    add_up = contender.call("allreduce", times, times)
+
+    def slowest(seconds: float) -> float:
+        times.fill(0)
+        times[contender.rank] = seconds
+        add_up()
+        return float(times.max())
+
+    return slowest
+
+
+def _measure(contender: Contender, collective: str, nbytes: int, samples: int) -> dict[str, Any]:
+    """`nbytes` is the larger of a rank's input and output. It is rounded up to divide among the ranks."""
+    rank, size, slowest = contender.rank, contender.size, _slowest(contender)
+    in_place = collective in ("allreduce", "broadcast")
+    parts = 1 if in_place else size
+    share = -(-nbytes // (4 * parts))
+    count = share if collective == "allgather" else share * parts
+    given, expected = _values(rank, 0, count), _expected(collective, count, rank, size)
+    output = given if in_place else numpy.empty_like(expected)
+    call = contender.call(collective, given, output)
+
+    def seconds_for(calls: int) -> float:
+        slowest(0)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return slowest(time.perf_counter() - start) / calls
+
+    seconds_for(2)
+    calls = max(1, min(int(_SAMPLE_SECONDS / seconds_for(2)), _MOST_CALLS))
+    seconds = statistics.median(seconds_for(calls) for _ in range(samples))
+    output.fill(-1)
+    given[:] = _values(rank, 0, count)
+    result = call()
+    if slowest(not numpy.array_equal(output if result is None else result, expected)):
+        raise ValueError(f"{contender.name} gave a wrong {collective} of {nbytes} bytes")
+    return {"bytes": 4 * share * parts, "seconds": seconds}
+
+
+def sweep(key: str, collective: str, samples: int, sizes: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """Rank 0 gets an event for each size, and the others none."""
+    contender = CONTENDERS[key]()
+    for nbytes in sizes:
+        event = _measure(contender, collective, nbytes, samples)
+        if contender.rank == 0:
+            yield {"name": contender.name, "ranks": contender.size, **event}
+    contender.close()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        print(*installed())
+    else:
+        for each in sweep(sys.argv[1], sys.argv[2], int(sys.argv[3]), [int(word) for word in sys.argv[4:]]):
+            print(f"{MARK}{json.dumps(each)}\n", end="", flush=True)
