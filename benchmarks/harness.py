@@ -58,6 +58,7 @@ def measure(case: Case, samples: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in case.contenders}
     for _ in range(1 + samples):  # the first warms up
         for name, call in case.contenders.items():
+            call()  # or only MPI's code, which the barrier runs, would be in the caches
             case.prepare()
             MPI.COMM_WORLD.Barrier()
             start = time.perf_counter()

@@ -17,16 +17,21 @@ Grads = list[torch.Tensor]
 
 def _run(call: Callable[..., Any], flags: int, tensors: Any, *arguments: Any) -> Any:
     """Make a blocking call, and record it if a gradient may be asked of it."""
-    grouped = flags & GROUPED
-    if grouped and not isinstance(tensors, torch.Tensor):
+    if not flags & GROUPED:
+        if getattr(tensors, "requires_grad", False) and torch.is_grad_enabled():
+            return _record(call, BLOCKING, tensors, arguments, [tensors])[0]
+    elif not isinstance(tensors, torch.Tensor):
         tensors = list(tensors)
-    members = tensors if grouped and isinstance(tensors, list) else (tensors,)
-    if torch.is_grad_enabled() and any(getattr(member, "requires_grad", False) for member in members):
-        results = _Collective.apply(call, flags, tensors, arguments, *members)  # type: ignore[no-untyped-call]
-        if call is _calls.alltoall:
-            results = tuple(zip(results[: len(members)], results[len(members) :], strict=True))
-        return list(results) if grouped else results[0]
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
+            return _record(call, GROUPED, tensors, arguments, tensors)
     return call(TENSORS, flags, tensors, *arguments)
+
+
+def _record(call: Callable[..., Any], flags: int, tensors: Any, arguments: Any, members: Grads) -> list[Any]:
+    results = _Collective.apply(call, flags, tensors, arguments, *members)  # type: ignore[no-untyped-call]
+    if call is _calls.alltoall:
+        results = zip(results[: len(members)], results[len(members) :], strict=True)
+    return list(results)
 
 
 collectives = Collectives[torch.Tensor](TENSORS, _run)

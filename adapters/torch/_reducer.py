@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from engine.core._runtime import Adasum, Average, watch_restarts
+from engine.core._runtime import Adasum, Average, overlaps_on_cpu, watch_restarts
 from engine.torch._streams import Producers
 from engine.torch._transfers import DenseTransfer, Options, SparseTransfer
 from engine.training._ledger import ABSENT, DENSE, Ledger, Transfer, split_evenly
@@ -79,6 +79,7 @@ class Reducer:
         process_set = self.options.process_set
         has_peers = process_set._is_cut_short or (bool(process_set.included()) and len(process_set.ranks) > 1)
         self.communicates = has_peers and self.options.op != Adasum  # its gradients
+        self._overlaps_on_cpu = overlaps_on_cpu()
         self.combines_steps = has_peers and self.options.op == Adasum
 
     def set_groups(self, groups: int | Iterable[Iterable[torch.Tensor]]) -> None:
@@ -180,10 +181,10 @@ class Reducer:
         def on_gradient(parameter: torch.Tensor) -> None:
             if (reducer := reference()) is not None:
                 reducer.passes_seen += 1
-                if parameter.is_cuda:
+                if on_gpu := parameter.is_cuda:
                     reducer._producers.note(index, parameter.get_device())
                 if len(reducer._sharers[index]) == 1:
-                    reducer.ledger.record_pass(index, reducer)
+                    reducer.ledger.record_pass(index, reducer, on_gpu or reducer._overlaps_on_cpu)
 
         parameter = self._parameters[index]
         self._hooks[index] = [

@@ -8,6 +8,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from engine.core._arrays import splits_dtype
 from engine.core._layouts import Arrays
+from engine.torch._negation import find_negation_bit
 
 
 class Tensors(Arrays):
@@ -48,6 +49,9 @@ class Tensors(Arrays):
     def splits(self, rows: list[int]) -> torch.Tensor:
         return torch.tensor(rows, dtype=getattr(torch, splits_dtype(rows)), device="cpu")
 
+    def __reduce__(self) -> str:
+        return "TENSORS"
+
 
 def _public_current_stream(gpu: int) -> int:
     return int(torch.cuda.current_stream(gpu).cuda_stream)
@@ -69,4 +73,9 @@ def _why_unusable(tensor: torch.Tensor) -> str:
     return f"the tensor's layout is {tensor.layout}; use to_dense(), or sparse_allreduce_async()"
 
 
-TENSORS = Tensors((torch.Tensor, torch.nn.Parameter), torch.Tensor.is_neg, torch.Tensor.untyped_storage)
+_NEGATION = find_negation_bit()
+TENSORS = (
+    Tensors()
+    if _NEGATION is None
+    else Tensors((torch.Tensor, torch.nn.Parameter), _NEGATION, torch.Tensor.untyped_storage)
+)

@@ -107,7 +107,10 @@ cdef int admit(Announcer self, Request* request) except -1 nogil:
         self.by_turn[turn_of(request.key)] = request
         return 0
 
-    cdef int slot = self.planner.cache.find(request.key)
+    if request.serial == 0 or self.planner.cache.serial(request.slot) != request.serial:
+        request.slot = self.planner.cache.find(request.key)
+        request.serial = self.planner.cache.serial(request.slot)
+    cdef int slot = request.slot
     if slot == NO_SLOT or self.planner.cache.entries[slot].signature.get().encoded != request.signature:
         return describe(self, request)
     cdef uint32_t word = slot // 64

@@ -70,8 +70,11 @@ class NumpyArrays(Arrays):
     def splits(self, rows: list[int]) -> Any:
         return numpy.array(rows, splits_dtype(rows))
 
+    def __reduce__(self) -> str:
+        return "NUMPY_ARRAYS"
 
-NUMPY_ARRAYS = NumpyArrays()
+
+NUMPY_ARRAYS = NumpyArrays(buffer_type=numpy.ndarray)
 
 
 def _is_cupy(array: Any) -> bool:

@@ -11,6 +11,7 @@ GROUPED: int
 UNLAUNCHED: int
 FLAT: int
 INTO: int
+WITHOUT_SPLITS: int
 
 def allreduce(
     arrays: Arrays,

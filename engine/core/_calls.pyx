@@ -1,5 +1,6 @@
 """From a call's arguments to a request. Whatever one rank can see is wrong is raised here."""
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t
@@ -7,13 +8,13 @@ from libc.stdint cimport int64_t
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, JOIN, REDUCESCATTER, Kind,
 )
-from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, SUM, ReduceOp
+from engine.backends._reduction cimport ADASUM, AVERAGE, BOOL, PRODUCT, SUM, ReduceOp
 from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport Axis, View, set_contiguous, set_strided
 from engine.core._executor cimport scattered_rows
-from engine.core._handles cimport Handle, Port
+from engine.core._handles cimport Handle
 from engine.core._kernels cimport can_reduce, itemsize_of
-from engine.core._layouts cimport Arrays, Layout, check_writable
+from engine.core._layouts cimport Layout, check_writable
 from engine.core._memory cimport prefer_huge_pages
 from engine.core._ordering cimport mark_inputs, put_on_gpu
 from engine.core._request cimport Tensor
@@ -31,22 +32,14 @@ from engine.core._messages import label
 
 cdef enum:
     MAX_NAME_BYTES = 4096
-    # Flags that say how a collective was called.
-    IS_ASYNC = 1
-    IS_IN_PLACE = 2
-    IS_GROUPED = 4
-    IS_UNLAUNCHED = 8  # only make the handle, for a `Deferred` or for `launch`
-    IS_FLAT = 16  # the ranks agree on the number of elements, and each element is a row
-    IS_INTO = 32  # a tensor is a pair of an input and the output for its result
-    IS_ONLY_READ = 64  # with IS_IN_PLACE: on this rank, nothing is written
-    IS_UNWANTED = 128  # this rank has no use for the result
 
 
 BLOCKING, ASYNC, IN_PLACE, GROUPED = 0, <int>IS_ASYNC, <int>IS_IN_PLACE, <int>IS_GROUPED
 UNLAUNCHED, FLAT, INTO = <int>IS_UNLAUNCHED, <int>IS_FLAT, <int>IS_INTO
+WITHOUT_SPLITS = <int>IS_WITHOUT_SPLITS
 
 
-def allreduce(arrays, int flags, tensors, name, process_set, average, op, prescale, postscale):
+cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, op, prescale, postscale):
     cdef Port port = port_of(process_set)
     if average is not None:
         op = op_from_average(average, op)
@@ -167,11 +160,14 @@ cdef inline bint is_root(Port port, Head head) except -1:
 
 cdef Head reducing(Kind kind, op, prescale, postscale) except *:
     cdef Head head = plain(kind)
+    cdef long long number = -1
+    cdef int overflow
     if op is not None:
-        is_integer = type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool)
-        if not is_integer or not 0 <= op < len(OPS):
+        if type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool):
+            number = PyLong_AsLongLongAndOverflow(op, &overflow)
+        if not 0 <= number <= <int>PRODUCT:
             raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
-        head.op = op
+        head.op = number
         if head.op == <int>ADASUM and kind != ALLREDUCE:
             raise ValueError("op=Adasum is for allreduce only")
     head.prescale = factor(prescale, "prescale_factor")
@@ -195,6 +191,7 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
     handle.port = port
     handle.arrays = arrays
     handle.grouped = head.grouped = flags & IS_GROUPED != 0
+    handle.without_splits = flags & IS_WITHOUT_SPLITS
     handle.request.kind = <Kind>head.kind
     handle.request.in_place = flags & IS_IN_PLACE
     if name is not None:
@@ -211,6 +208,8 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
     except (TypeError, ValueError) as error:
         error.args = (f"{label(head.kind, handle.grouped, name, head.purpose)}: {error}",)
         raise
+    if flags & (IS_ASYNC | IS_UNLAUNCHED):
+        handle.hold_memory()
     return handle if flags & IS_UNLAUNCHED else handle.launch(not flags & IS_ASYNC)
 
 
@@ -223,7 +222,6 @@ cdef int set_name(Handle handle, name) except -1:
         raise ValueError(f"{name[:40]!r}... is too long; a name's limit is {<int>MAX_NAME_BYTES} bytes")
     if length:  # as in Horovod, an empty name is none
         handle.name = name if type(name) is str else encoded[:length].decode()
-        handle.request.key.reserve(1 + length)
         handle.request.key.push_back(form_of(handle.request.kind, handle.grouped))
         handle.request.key.append(encoded, length)
     return 0
@@ -258,7 +256,7 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     output = None
     if flags & IS_INTO:
         array, output = array
-    describe(handle, array, is_written, &layout)
+    handle.hold(handle.arrays.describe(array, is_written, &layout))
     if head.kind == <int>ALLREDUCE or head.kind == <int>REDUCESCATTER:
         check_reduction(head, &layout)
     if is_written:
@@ -279,7 +277,7 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
 
     cdef list shape = [layout.axes[i].length for i in range(layout.ndim)]
     if rows_vary(head.kind):
-        tensor.rows = rows_sent(handle.port, head, shape[0], splits)
+        set_rows_sent(tensor, handle.port, head, layout.axes[0].length, splits)
     elif head.kind == <int>REDUCESCATTER:
         shape[0] = scattered_rows(shape[0], handle.port.rank, handle.port.size)
     if output is not None:
@@ -297,17 +295,10 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     return None if flags & IS_UNWANTED else output
 
 
-cdef inline int describe(Handle handle, array, bint is_written, Layout* layout) except -1:
-    handle.hold(handle.arrays.describe(array, is_written, layout))
-    if handle.arrays.owner is not None:
-        handle.hold(handle.arrays.owner(array))
-    return 0
-
-
 cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* given, list shape):
     """`shape` is the result's, if that is known."""
     cdef Layout layout
-    describe(handle, output, True, &layout)
+    handle.hold(handle.arrays.describe(output, True, &layout))
     check_writable(&layout)
     set_view(&tensor.output, &layout)
     if layout.dtype != given.dtype:
@@ -324,14 +315,20 @@ cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* giv
     return output
 
 
-cdef list rows_sent(Port port, Head head, int64_t rows, splits):
+cdef int set_rows_sent(Tensor* tensor, Port port, Head head, int64_t rows, splits) except -1:
     if head.kind == <int>ALLGATHER:
-        return [rows]
-    if head.purpose == TO_GATHER:
-        return [rows if rank == head.root else 0 for rank in port.ranks]
-    if head.purpose == TO_SCATTER and not is_root(port, head):
-        return [0] * port.size
-    return checked_splits(splits, rows, port.size)
+        tensor.rows.push_back(rows)
+    elif head.purpose == TO_GATHER:
+        tensor.rows = [rows if rank == head.root else 0 for rank in port.ranks]
+    elif head.purpose == TO_SCATTER and not is_root(port, head):
+        tensor.rows.assign(port.size, 0)
+    elif splits is not None:
+        tensor.rows = checked_splits(splits, rows, port.size)
+    elif rows % port.size:
+        raise ValueError(f"{rows} rows cannot be divided evenly among {port.size} ranks; give splits")
+    else:
+        tensor.rows.assign(port.size, rows // port.size)
+    return 0
 
 
 cdef inline int set_view(View* view, const Layout* layout) except -1:
@@ -349,10 +346,6 @@ cdef int check_reduction(Head head, const Layout* layout) except -1:
 
 
 cdef list checked_splits(splits, int64_t rows, int size):
-    if splits is None:
-        if rows % size:
-            raise ValueError(f"{rows} rows cannot be divided evenly among {size} ranks; give splits")
-        return [rows // size] * size
     try:
         counts = list(map(operator.index, splits.tolist() if hasattr(splits, "tolist") else splits))
     except TypeError:

@@ -1,4 +1,4 @@
-# The parts of DLPack's C ABI that we read.
+# The parts of DLPack's C ABI that we use.
 
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -40,7 +40,7 @@ cdef struct DLVersionedTensor:
     uint32_t major
     uint32_t minor
     void* context
-    void* deleter
+    void (*deleter)(void* tensor) noexcept nogil
     uint64_t flags
     DLTensor tensor
 
@@ -51,5 +51,5 @@ cdef struct DLExchangeTable:
     void* older
     void* allocate
     void* export_managed
-    void* import_managed
+    int (*import_managed)(DLVersionedTensor* tensor, PyObject** result) except -1  # takes the tensor over
     int (*describe)(PyObject* array, DLTensor* result) noexcept  # may be NULL; sets an exception if it fails

@@ -4,6 +4,7 @@ from libcpp.vector cimport vector
 
 from engine.core._lane cimport Lane
 from engine.core._layouts cimport Arrays
+from engine.core._lookup cimport Name
 from engine.core._progress cimport Progress
 from engine.core._request cimport Request
 
@@ -14,7 +15,7 @@ cdef class Port:
     cdef readonly list ranks
     cdef int rank
     cdef int size
-    cdef list names  # by form, a dict from name to the latest handle
+    cdef list names  # a `Names` for each form
     cdef uint64_t next_turn  # of unnamed requests
 
 
@@ -23,11 +24,14 @@ cdef class Handle:
     cdef Port port
     cdef Arrays arrays
     cdef object name
+    cdef Name entry  # while it has a name and is enrolled
     cdef bint grouped
+    cdef bint without_splits  # an alltoall's result has None for them
     cdef object output  # a list if grouped; where rows vary, each is (input, dtype, trailing shape)
     cdef vector[PyObject*] held  # not a list, which the garbage collector would keep visiting
 
     cdef int hold(self, object owner) except -1
+    cdef int hold_memory(self) except -1
     cdef Handle enrol(self)
     cdef object launch(self, bint blocking)
     cdef object error(self)

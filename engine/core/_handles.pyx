@@ -1,13 +1,17 @@
 """A request's life on the Python side: launched, waited for, and turned into a result or an error."""
 
 cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free
+from libcpp.string cimport string
 
 from engine.backends._interface cimport ALLTOALL, BARRIER, JOIN
 from engine.backends._sync cimport add, store
-from engine.core._memory cimport Memory
+from engine.core._lookup cimport MAX_IN_FLIGHT, Names, Numbers
 from engine.core._ordering cimport free_on_gpu, order_results, retain, take_received
+from engine.core._progress cimport hand_over
 from engine.core._request cimport Claim, Refusal, Tensor
 from engine.core._signature cimport (
     NAMED_FORMS, TO_GATHER, TO_SCATTER, Head, fields_of, form_of, head_of, rows_vary, set_turn_key,
@@ -17,12 +21,23 @@ from engine.core._messages import joined_error, label, mismatch_error
 
 
 cdef enum:
-    MAX_IN_FLIGHT = 1000000
+    MOST_SPARES = 2048
+    LARGEST_SPARE = 256  # bytes of a key
 
 
-cdef dict handles = {}  # by number: asynchronous requests that nobody has synchronized
+# The emptied containers of a handle that is gone, which save the next one its allocations.
+cdef cppclass Spare:
+    string key
+    string signature
+    vector[Tensor] tensors
+    vector[PyObject*] held
+
+
+cdef Numbers handles = Numbers()  # asynchronous requests that nobody has synchronized
 cdef list abandoned = []  # blocking requests whose caller was interrupted; the engine still needs them
-cdef long long last_number = 0
+cdef Spare* spares = <Spare*>(new vector[Spare](<size_t>MOST_SPARES)).data()  # handles may outlive statics
+cdef int spare_count = 0
+cdef object check_running = None
 
 
 @cython.final
@@ -35,23 +50,38 @@ cdef class Port:
         self.ranks = ranks
         self.rank = lane.backend.rank
         self.size = lane.backend.size
-        self.names = [{} for _ in range(NAMED_FORMS)]
+        self.names = [Names() for _ in range(NAMED_FORMS)]
 
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Handle:
     """Owns a request, and its tensors. It must outlive the engine's use of them."""
 
+    def __cinit__(self):
+        global spare_count
+        if spare_count:
+            spare_count -= 1
+            trade(self, &spares[spare_count])
+
     def __dealloc__(self):
+        global spare_count
         cdef size_t i
         for i in range(self.request.tensors.size()):
             if self.request.tensors[i].place:
                 free_on_gpu(&self.request.tensors[i])
-            else:
+            elif self.request.tensors[i].allocated != NULL:
                 free(self.request.tensors[i].allocated)
         for i in range(self.held.size()):
             Py_XDECREF(self.held[i])
+        if spare_count < MOST_SPARES and not self.grouped and self.request.key.size() < LARGEST_SPARE:
+            self.request.key.clear()
+            self.request.signature.clear()
+            self.request.tensors.clear()
+            self.held.clear()
+            trade(self, &spares[spare_count])
+            spare_count += 1
 
     cdef int hold(self, object owner) except -1:
         """Keep alive something that a tensor's memory depends on."""
@@ -60,21 +90,33 @@ cdef class Handle:
         Py_INCREF(owner)
         return 0
 
+    cdef int hold_memory(self) except -1:
+        """Before any of the program can run, which might give the arrays other memory."""
+        cdef size_t i
+        if self.arrays is not None and self.arrays.owner is not None:
+            for i in range(self.held.size()):
+                if self.arrays.is_plain(<object>self.held[i]):
+                    self.hold(self.arrays.owner(<object>self.held[i]))
+        return 0
+
     cdef Handle enrol(self):
         """Give the request its place in the program's order: its name, or its turn.
 
         A request with an `on_over` may follow another such of its name. That one is returned.
         """
         cdef Handle holder = None
+        cdef Name entry
         if self.name is not None:
-            holder = names_of(self).get(self.name)
+            entry = (<Names>self.port.names[form_of(self.request.kind, self.grouped)]).entry(self.name)
+            holder = <Handle>entry.holder
             if holder is not None and (self.request.on_over == NULL or holder.request.on_over == NULL):
                 if not is_over(holder):
                     raise ValueError(
                         f"{label_of(self)} is already in flight; synchronize it first, or use another name"
                     )
                 holder = None
-            names_of(self)[self.name] = self
+            entry.holder, self.entry = self, entry
+            self.request.slot, self.request.serial = entry.slot, entry.serial
         elif self.request.kind == JOIN:
             store[uint64_t](&self.port.next_turn, 0)  # ranks that join early miss turns
         else:
@@ -83,8 +125,10 @@ cdef class Handle:
         return holder
 
     cdef int release_name(self) except -1:
-        if self.name is not None and names_of(self).get(self.name) is self:
-            del names_of(self)[self.name]
+        if self.entry is not None and self.entry.holder is self:
+            if self.request.done:
+                self.entry.slot, self.entry.serial = self.request.slot, self.request.serial
+            self.entry.holder = None
         return 0
 
     cdef object error(self):
@@ -99,23 +143,23 @@ cdef class Handle:
 
     cdef object launch(self, bint blocking):
         """Submit the request. Returns its result or, unless blocking, its number."""
-        global last_number
         if abandoned:
             forget_abandoned()
         if not blocking:
-            check_room(len(handles), "pass every handle to synchronize()")
+            check_room(handles.in_use, "pass every handle to synchronize()")
         self.enrol()
         if not blocking:
-            last_number += 1
-            number = last_number
-            handles[number] = self
+            number = <object>handles.add(self)
             self.port.progress.submit(self.port.lane, &self.request, False)
             return number
         self.port.progress.submit(self.port.lane, &self.request, True)
         try:
-            self.port.progress.wait(self.port.lane, &self.request)
+            if not self.port.progress.wait_briefly(&self.request):
+                self.hold_memory()
+                self.port.progress.wait(self.port.lane, &self.request)
         except BaseException:
             abandoned.append(self)
+            hand_over(self.port.progress)
             raise
         return finish(self)
 
@@ -124,8 +168,11 @@ cdef inline bint is_over(Handle handle) except -1:
     return handle.port.progress.poll(&handle.request)
 
 
-cdef inline dict names_of(Handle handle):
-    return <dict>handle.port.names[form_of(handle.request.kind, handle.grouped)]
+cdef inline void trade(Handle handle, Spare* spare) noexcept:
+    handle.request.key.swap(spare.key)
+    handle.request.signature.swap(spare.signature)
+    handle.request.tensors.swap(spare.tensors)
+    handle.held.swap(spare.held)
 
 
 cdef str label_of(Handle handle):
@@ -168,26 +215,26 @@ cdef object refusal_error(Handle handle, Refusal* refusal):
 cdef object received(Handle handle, size_t index):
     """Make an array of the memory that the engine allocated. With the caller's own, give the row counts."""
     cdef Tensor* tensor = &handle.request.tensors[index]
-    cdef Memory memory
+    cdef char* memory = tensor.allocated
+    cdef int64_t rows = 0, each
     cdef const Head* head = head_of(handle.request.signature)
-    rows = <list>tensor.rows
     if tensor.has_output:
-        return rows
+        return tensor.rows
     if head.purpose == TO_GATHER and handle.port.ranks[handle.port.rank] != head.root:
         return None
     like, dtype, trailing = handle.output[index] if handle.grouped else handle.output
-    shape = (sum(rows), *trailing)
+    for each in tensor.rows:
+        rows += each
+    shape = (rows, *trailing)
     if tensor.output.bytes and not tensor.place:
-        memory = Memory()
-        memory.data, memory.bytes = tensor.allocated, tensor.output.bytes
         tensor.allocated = NULL
-        array = handle.arrays.adopt(memory, like, dtype, shape)
+        array = handle.arrays.take(memory, tensor.output.bytes, like, dtype, shape)
     else:
         array = handle.arrays.empty(like, dtype, shape)
         if tensor.place:
             take_received(tensor, handle.arrays, array)
     if handle.request.kind == ALLTOALL and head.purpose not in (TO_GATHER, TO_SCATTER):
-        return array, handle.arrays.splits(rows)
+        return array, None if handle.without_splits else handle.arrays.splits(tensor.rows)
     return array
 
 
@@ -210,23 +257,32 @@ cdef object finish(Handle handle):
     return received(handle, 0)
 
 
-cdef Handle find(number):
-    if not isinstance(number, int):
-        raise TypeError(f"expected the handle that an _async call returned, not {type(number).__name__}")
-    return handles.get(number)
+cdef int64_t checked_number(handle) except? -1:
+    cdef int overflow
+    if not isinstance(handle, int):
+        raise TypeError(f"expected the handle that an _async call returned, not {type(handle).__name__}")
+    return PyLong_AsLongLongAndOverflow(handle, &overflow)  # then -1, which no handle has
+
+
+def on_unknown_handle(check):
+    """`check()` raises if the reason is that no engine is running."""
+    global check_running
+    check_running = check
 
 
 def poll(number):
     """Whether the request is over; None for a number that is not in use."""
-    cdef Handle handle = find(number)
+    cdef Handle handle = <Handle>handles.find(checked_number(number))
     return None if handle is None else is_over(handle)
 
 
-def synchronize(number, unknown):
-    """The request's result; what `unknown()` returns for a number that is not in use."""
-    cdef Handle handle = find(number)
-    if handle is not None:
-        handle.port.progress.wait(handle.port.lane, &handle.request)
-        if handles.pop(number, None) is not None:  # else another thread has taken the result
-            return finish(handle)
-    return unknown()
+@cython.binding(True)
+def synchronize(handle):
+    """Wait for an asynchronous call, free its handle, and return its result. An unknown handle gives None."""
+    cdef int64_t number = checked_number(handle)
+    cdef Handle found = <Handle>handles.find(number)
+    if found is not None:
+        found.port.progress.wait(found.port.lane, &found.request)
+        if handles.remove(number):  # else another thread has taken the result
+            return finish(found)
+    check_running()

@@ -34,6 +34,8 @@ cdef Reduction make_reduction(
 cdef bint can_reduce(DType dtype, ReduceOp op, double prescale, double postscale) noexcept nogil:
     if op == ADASUM:
         return FLOAT16 <= dtype <= FLOAT64
+    if FLOAT16 <= dtype <= FLOAT64:
+        return True
     # The rank count is any above 1, so that a program is refused at every size or at none.
     return make_reduction(0, dtype, op, prescale, postscale, 2).kernel != NULL
 

@@ -1,3 +1,5 @@
+from libc.stdint cimport int64_t
+
 from engine.backends._reduction cimport DType
 from engine.backends._views cimport MAX_DIMENSIONS, Axis
 from engine.core._dlpack cimport DLExchangeTable
@@ -19,12 +21,22 @@ cdef struct Layout:
     Axis[MAX_DIMENSIONS] axes
 
 
+# A bit of the structure that a Python object points to.
+cdef struct Bit:
+    int pointer_at
+    int byte_at
+    int mask
+
+
 cdef class Arrays:
     cdef DLExchangeTable* table  # of the plain types
     cdef tuple plain_types
-    cdef object is_negated
+    cdef Bit negation
     cdef object owner
+    cdef object buffer_type
 
+    cdef bint is_plain(self, object array) noexcept
+    cdef object take(self, char* data, int64_t bytes, object like, object dtype, tuple shape)
     cdef object describe(self, object array, bint in_place, Layout* layout)
 
 

@@ -10,8 +10,9 @@ class Arrays:
     def __init__(
         self,
         plain_types: tuple[type, ...] = (),
-        is_negated: Callable[[Any], bool] | None = None,
+        negation: tuple[int, int, int] = (0, 0, 0),
         owner: Callable[[Any], object] | None = None,
+        buffer_type: type | None = None,
     ) -> None: ...
     def export(self, array: Any, in_place: bool) -> object: ...
     def empty(self, like: Any, dtype: str, shape: tuple[int, ...]) -> Any: ...

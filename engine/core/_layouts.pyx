@@ -2,10 +2,9 @@
 
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.exc cimport PyErr_Clear
-from cpython.memoryview cimport PyMemoryView_GET_BUFFER
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 from libc.string cimport strchr, strcmp
 
@@ -15,6 +14,7 @@ from engine.core._dlpack cimport (
     DL_INT, DL_READ_ONLY, DL_ROCM, DL_ROCM_HOST, DL_UINT, DLTensor, DLVersionedTensor,
 )
 from engine.core._kernels cimport itemsize_of
+from engine.core._memory cimport Memory, import_memory
 
 import sys
 
@@ -32,20 +32,22 @@ cdef class Arrays:
     """What the core needs to know about a family of arrays. Each adapter has a subclass.
 
     Arrays of exactly the `plain_types` are read through DLPack's C table, if they have one, without
-    running any Python code. Those that `is_negated`, and complex ones, still go through `export`,
-    for DLPack does not show a sign that is changed lazily. `owner` gives what keeps an array's
+    running any Python code. Those with the `negation` bit, and complex ones, still go through `export`,
+    for DLPack does not show a sign that is changed lazily. `owner` gives what keeps such an array's
     memory alive, where the array itself may be given other memory in the meantime.
+    Those of exactly the `buffer_type` go through `export` only if their buffer will not do.
     """
 
-    def __init__(self, tuple plain_types=(), is_negated=None, owner=None):
+    def __init__(self, tuple plain_types=(), tuple negation=(0, 0, 0), owner=None, buffer_type=None):
         cdef DLExchangeTable* table = NULL
         capsule = getattr(plain_types[0], "__dlpack_c_exchange_api__", None) if plain_types else None
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             table = <DLExchangeTable*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
         self.table = table if table != NULL and table.major == 1 and table.describe != NULL else NULL
         self.plain_types = () if self.table == NULL else plain_types
-        self.is_negated = is_negated
+        self.negation = Bit(negation[0], negation[1], negation[2])
         self.owner = owner
+        self.buffer_type = buffer_type
 
     def export(self, array, in_place):
         """Something that shows the array's memory, or an error that says why nothing can.
@@ -79,20 +81,47 @@ cdef class Arrays:
         cdef DLTensor tensor
         layout.read_only = False
         layout.device_type = 0
-        if type(array) in self.plain_types:
+        if self.is_plain(array):
             if self.table.describe(<PyObject*>array, &tensor):
                 PyErr_Clear()  # `export` has better words for it
-            elif (
-                is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX and not self.is_negated(array)
-            ):
-                read_dlpack(&tensor, layout)
-                return array
+            elif is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX:
+                if not has_bit(array, self.negation):
+                    read_dlpack(&tensor, layout)
+                    return array
+        elif type(array) is self.buffer_type:
+            try:
+                return read_exported(array, layout)
+            except ValueError:
+                pass
         return read_exported(self.export(array, in_place), layout)
+
+    cdef bint is_plain(self, object array) noexcept:
+        for plain_type in self.plain_types:
+            if type(array) is plain_type:
+                return True
+        return False
+
+    cdef object take(self, char* data, int64_t bytes, object like, object dtype, tuple shape):
+        """`adopt` for memory from `allocate`, which is freed even if this fails."""
+        cdef Memory memory = Memory.__new__(Memory)
+        cdef DLTensor given
+        memory.data, memory.bytes = data, bytes
+        if not self.is_plain(like) or self.table.import_managed == NULL:
+            return self.adopt(memory, like, dtype, shape)
+        if self.table.describe(<PyObject*>like, &given):
+            PyErr_Clear()
+        elif dtype_of(given.code, given.bits) == DTYPES.index(dtype):
+            return import_memory(self.table, memory, given.code, given.bits, shape)
+        return self.adopt(memory, like, dtype, shape)
+
+
+cdef inline bint has_bit(object array, Bit bit) noexcept:
+    return bit.mask and (<unsigned char**>(<char*><PyObject*>array + bit.pointer_at))[0][bit.byte_at] & bit.mask
 
 
 cdef object read_exported(object exported, Layout* layout):
     if PyObject_CheckBuffer(exported):
-        exported = memoryview(exported)
+        exported = PyMemoryView_FromObject(exported)
         read_buffer(PyMemoryView_GET_BUFFER(exported), layout)
     elif PyCapsule_CheckExact(exported):
         read_capsule(exported, layout)

@@ -54,7 +54,7 @@ def finish_deferred(process_sets: Iterable[ProcessSet], patience: float) -> None
     for handle in signals.values():
         if _handles.poll(handle):
             with suppress(EngineError):
-                _handles.synchronize(handle, lambda: None)
+                _handles.synchronize(handle)
 
 
 def _of(process_sets: Iterable[ProcessSet], ports: list[_handles.Port]) -> set[ProcessSet]:

@@ -1,10 +1,14 @@
 """Memory for results whose size is not known until the ranks have met."""
 
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_XDECREF
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free
+from libc.stdlib cimport free, malloc
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
+
+from engine.core._dlpack cimport DL_CPU, DLTensor, DLVersionedTensor
 
 
 cdef enum:
@@ -35,3 +39,31 @@ cdef class Memory:
 
     def __dealloc__(self):
         free(self.data)
+
+
+cdef void free_imported(void* tensor) noexcept nogil:
+    free((<DLVersionedTensor*>tensor).context)
+    free(tensor)
+
+
+cdef object import_memory(DLExchangeTable* table, Memory memory, int code, int bits, tuple shape):
+    """A contiguous array of the table's framework, which takes the allocation over."""
+    cdef int ndim = len(shape), i
+    cdef DLVersionedTensor* tensor = <DLVersionedTensor*>malloc(sizeof(DLVersionedTensor) + 16 * ndim)
+    if tensor == NULL:
+        raise MemoryError
+    cdef int64_t* lengths = <int64_t*>(tensor + 1)
+    cdef int64_t* strides = lengths + ndim
+    cdef PyObject* made = NULL
+    for i in range(ndim - 1, -1, -1):
+        lengths[i] = shape[i]
+        strides[i] = 1 if i == ndim - 1 else strides[i + 1] * lengths[i + 1]
+    tensor[0] = DLVersionedTensor(
+        1, 0, memory.data, free_imported, 0,
+        DLTensor(memory.data, DL_CPU, 0, ndim, code, bits, 1, lengths, strides, 0),
+    )
+    memory.data = NULL
+    table.import_managed(tensor, &made)
+    array = <object>made
+    Py_XDECREF(made)
+    return array

@@ -25,6 +25,8 @@ cdef class Progress:
     cdef Patience caller_patience
     cdef Patience background_patience
     cdef int64_t gather_ns
+    cdef bint tries_briefly
+    cdef readonly bint has_spare_core  # for the background thread
 
     cdef int driving  # the lock on the lanes; never held while waiting
     cdef int queued  # threads that must have that lock
@@ -45,6 +47,7 @@ cdef class Progress:
 
     cdef void submit(self, Lane lane, Request* request, bint will_wait) noexcept nogil
     cdef bint submit_watched(self, Lane lane, Request* request) noexcept nogil
+    cdef int wait_briefly(self, Request* request) except -1
     cdef int wait(self, Lane lane, Request* request) except -1
     cdef int poll(self, Request* request) except -1
     cdef object error(self)

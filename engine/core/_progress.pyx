@@ -34,6 +34,8 @@ cdef enum:
     DRAIN_NS = 2000 * MS  # for the GPUs to let go of the tensors after an abort
     OVERDUE_NS = 1000 * MS
     MOVES_PER_CLOCK_READ = 16
+    BRIEF_TURNS = 128  # a few microseconds of waiting
+    BRIEF_MOVES = 6
 
 
 @cython.final
@@ -45,7 +47,9 @@ cdef class Progress:
         self.lanes = []
         cdef bint crowded = fabric.neighbours > fabric.cores  # then a peer may need our core
         self.caller_patience = Patience(0 if crowded else 10 * US, 2 * MS)
-        if 2 * fabric.neighbours <= fabric.cores:
+        self.tries_briefly = not crowded and not fabric.must_poll and fabric.neighbours == fabric.size
+        self.has_spare_core = 2 * fabric.neighbours <= fabric.cores
+        if self.has_spare_core:
             self.background_patience = Patience(10 * US, 200 * US)
         else:
             # The thread takes its core from the framework. It had better do much each time it runs.
@@ -164,6 +168,13 @@ cdef class Progress:
 
     cdef int poll(self, Request* request) except -1:
         return is_over(self, request)
+
+    cdef int wait_briefly(self, Request* request) except -1:
+        """Whether the request is done. A lone, small one is, before it would pay to let go of the GIL."""
+        try:
+            return self.tries_briefly and not request.on_gpu and drive_briefly(self, request)
+        except Exception as error:
+            return crash(self, error)
 
     cdef int wait(self, Lane lane, Request* request) except -1:
         """Return when the request is done or the engine has halted, or raise what a signal handler does."""
@@ -344,12 +355,10 @@ cdef int look_for_loss(Progress self, Lane lane, bint blocked) except -1 nogil:
     return 0
 
 
-cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
+cdef int advance_lanes(Progress self, bint look_for_losses, vector[Request*]* finished) except -1 nogil:
     """Advance every lane once, unless another thread is at it. Returns whether anything moved."""
     cdef int64_t completed = 0
     cdef bint moved = False, engaged = False, gpus_at_work = False, polls_gpu = False
-    cdef vector[Request*] finished
-    cdef Request* request
     cdef PyObject* lane
     cdef int status
     if not try_lock(self):
@@ -361,7 +370,7 @@ cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
         status = (<Lane>lane).advance()
         completed += (<Lane>lane).executor.completed
         if not (<Lane>lane).executor.to_call_back.empty():
-            take_finished(self, <Lane>lane, &finished)
+            take_finished(self, <Lane>lane, finished)
         moved = moved or status == <int>MOVED
         engaged = engaged or (<Lane>lane).engaged
         if look_for_losses:
@@ -378,11 +387,41 @@ cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
         add[int64_t](&self.outstanding, -completed)
         bell_ring(self.fabric.bell)
     release[int](&self.driving, 0)
-    for request in finished:
+    return moved
+
+
+cdef inline void call_back(Progress self, vector[Request*]* finished) noexcept nogil:
+    cdef Request* request
+    for request in finished[0]:
         request.on_over(request)
     if load(&self.halted):
         call_back_all(self)
+
+
+cdef int take_turn(Progress self, bint look_for_losses) except -1 nogil:
+    cdef vector[Request*] finished
+    cdef bint moved = advance_lanes(self, look_for_losses, &finished)
+    call_back(self, &finished)
     return moved
+
+
+cdef int drive_briefly(Progress self, Request* request) except -1:
+    cdef vector[Request*] finished
+    cdef int moves = 0
+    for _ in range(BRIEF_TURNS):
+        if moves == BRIEF_MOVES or load(&self.outstanding) != 1 or load(&self.halted):
+            break
+        if advance_lanes(self, False, &finished):
+            moves += 1
+        else:
+            cpu_relax()
+        if not finished.empty():
+            with nogil:
+                call_back(self, &finished)
+            break
+        if load(&request.done):
+            return True
+    return False
 
 
 cdef inline int64_t nap_ns(Progress self, int64_t idle_ns) noexcept nogil:

@@ -53,8 +53,8 @@ cdef cppclass Request:
     void* context
 
     Request* next  # in the inbox
-    int slot  # unnamed requests only: where its signature was cached
-    uint64_t serial  # and that cache entry's serial number
+    int slot  # where its name was last seen in the cache or, without one, its signature
+    uint64_t serial  # of that cache entry, or 0
     size_t unfinished  # tensors
 
     shared_ptr[Refusal] refusal

@@ -44,6 +44,10 @@ def running() -> Session:
     return _session
 
 
+_handles.on_unknown_handle(running)
+synchronize = _handles.synchronize
+
+
 def _as_process_set(given: ProcessSet | Iterable[int]) -> ProcessSet:
     return given if isinstance(given, ProcessSet) else ProcessSet(given)
 
@@ -263,8 +267,9 @@ def registered_process_set(ranks: list[int]) -> ProcessSet:
     raise ValueError(f"no process set has the ranks {ranks}; register it first")
 
 
-def _unknown_handle() -> None:
-    running()
+def overlaps_on_cpu() -> bool:
+    """Whether the ranks can compute while they communicate: there is a network, or a core to spare."""
+    return local_size() < size() or _calls.port_of(global_process_set).progress.has_spare_core
 
 
 def poll(handle: int) -> bool:
@@ -274,11 +279,6 @@ def poll(handle: int) -> bool:
         running()
         raise ValueError(f"{handle!r} is not a handle, or it has already been synchronized")
     return over
-
-
-def synchronize(handle: int) -> Any:
-    """Wait for an asynchronous call, free its handle, and return its result. An unknown handle gives None."""
-    return _handles.synchronize(handle, _unknown_handle)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

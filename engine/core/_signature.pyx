@@ -15,7 +15,8 @@ cdef extern from * nogil:
 
 
 cdef int encode_head(string* encoded, Head head) except -1 nogil:
-    encoded.reserve(sizeof(Head) + 6 * sizeof(int64_t))
+    if encoded.capacity() < sizeof(Head):  # reserve() may shrink it too
+        encoded.reserve(sizeof(Head) + 6 * sizeof(int64_t))
     encoded.append(<char*>&head, sizeof(Head))
     return 0
 

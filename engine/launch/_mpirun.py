@@ -39,7 +39,9 @@ def command_line(
     if wishes.python is None and not _mpi.is_installed():
         raise ValueError(f"{program} needs mpi4py: {_mpi.HOW_TO_INSTALL}; or leave the flag out")
     # The one beside Python belongs to the MPI wheel that mpi4py uses.
-    folders = os.pathsep.join([str(Path(wishes.python or sys.executable).parent), environment.get("PATH", "")])
+    folders = os.pathsep.join(
+        [str(Path(wishes.python or sys.executable).parent), environment.get("PATH", "")]
+    )
     if (path := shutil.which(program, path=folders)) is None:
         raise ValueError(f"there is no {program} on the PATH")
     for name in ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_HOSTNAME"):  # an outer job's would win over MPI's

@@ -1,14 +1,15 @@
 """The collectives' public signatures, which are Horovod's, for any family of arrays."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from engine.core import _calls
 from engine.core._arrays import NUMPY_ARRAYS
-from engine.core._calls import ASYNC, BLOCKING, GROUPED, IN_PLACE
+from engine.core._calls import ASYNC, BLOCKING, GROUPED, IN_PLACE, WITHOUT_SPLITS
 from engine.core._layouts import Arrays
 from engine.core._process_set import ProcessSet, global_process_set
 from engine.core._runtime import Average
+from engine.training._allreduces import Allreduces
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._kinds import WrongKindError
 
@@ -23,7 +24,7 @@ def _with_splits(run: Callable[..., Any], *arguments: Any) -> Any:
         raise WrongKindError(*error.args) from None
 
 
-class Collectives(Generic[T]):
+class Collectives(Allreduces[T]):
     """`engine` and `engine.torch` each export the methods of one of these as functions.
 
     A trailing underscore means in place. An `_async` form returns a handle for `synchronize`.
@@ -34,8 +35,13 @@ class Collectives(Generic[T]):
     """
 
     def __init__(self, arrays: Arrays, differentiable: Callable[..., Any] | None = None) -> None:
-        self._arrays = arrays
+        super().__init__(arrays)
+        self._differentiable = differentiable
         self._blocking = differentiable or self._run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`engine.run` pickles a function together with the calls that it has imported by name."""
+        return Collectives, (self._arrays, self._differentiable)
 
     def _run(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return call(self._arrays, *arguments)
@@ -76,59 +82,6 @@ class Collectives(Generic[T]):
             compression,
             _calls.allreduce,
             BLOCKING,
-            tensor,
-            name,
-            process_set,
-            average,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-
-    def allreduce_(
-        self,
-        tensor: T,
-        average: bool | None = None,
-        name: str | None = None,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> T:
-        """`allreduce`, in place."""
-        return _calls.allreduce(
-            self._arrays, IN_PLACE, tensor, name, process_set, average, op, prescale_factor, postscale_factor
-        )
-
-    def allreduce_async(
-        self,
-        tensor: T,
-        average: bool | None = None,
-        name: str | None = None,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `allreduce`, and return a handle."""
-        return _calls.allreduce(
-            self._arrays, ASYNC, tensor, name, process_set, average, op, prescale_factor, postscale_factor
-        )
-
-    def allreduce_async_(
-        self,
-        tensor: T,
-        average: bool | None = None,
-        name: str | None = None,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `allreduce`, in place, and return a handle."""
-        return _calls.allreduce(
-            self._arrays,
-            ASYNC | IN_PLACE,
             tensor,
             name,
             process_set,
@@ -330,8 +283,9 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Any:
         """Send `splits[i]` rows to member i, or equal parts. With `splits`, also return the rows received."""
-        pair = _with_splits(self._blocking, BLOCKING, tensor, name, process_set, splits)
-        return pair[0] if splits is None else pair
+        if splits is None:
+            return self._blocking(_calls.alltoall, WITHOUT_SPLITS, tensor, name, process_set, None)[0]
+        return _with_splits(self._blocking, BLOCKING, tensor, name, process_set, splits)
 
     def alltoall_async(
         self,

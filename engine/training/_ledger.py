@@ -110,8 +110,11 @@ class Ledger:
         """The gradients that have had a pass in this window."""
         return self._passes_made
 
-    def record_pass(self, index: int, gradients: Gradients) -> None:
-        """A backward pass has added to a gradient. After the window's last pass, it is sent."""
+    def record_pass(self, index: int, gradients: Gradients, can_overlap: bool) -> None:
+        """A backward pass has added to a gradient. After the window's last pass, it is sent.
+
+        Unless its transfer can overlap with computing, it waits for the others, to leave the caches alone.
+        """
         if index in self._ready or self._census is not None:
             raise AssertionError(
                 f"the gradient of {self._keys[index]!r} was computed more than backward_passes_per_step="
@@ -122,7 +125,7 @@ class Ledger:
             return
         self._ready.add(index)
         self._queue.append(index)
-        self._queued_bytes += self._bytes[index]
+        self._queued_bytes += can_overlap and self._bytes[index]
         if len(self._ready) >= self._expected:
             self._expected = gradients.refresh()
         # A rank that has every gradient answers the census now. Then no rank's step waits for

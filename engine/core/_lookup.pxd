@@ -1,0 +1,36 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint64_t
+from libcpp.vector cimport vector
+
+
+cdef enum:
+    MAX_IN_FLIGHT = 1000000
+
+
+cdef class Name:
+    cdef object holder  # the latest handle, until it lets go
+    cdef int slot  # where it was last cached
+    cdef uint64_t serial
+
+
+cdef class Names:
+    cdef dict entries
+    cdef Py_ssize_t sweep_at
+
+    cdef Name entry(self, object name)
+
+
+cdef struct Numbered:
+    int64_t number
+    PyObject* handle  # NULL if the place is free
+
+
+cdef class Numbers:
+    cdef vector[Numbered] places
+    cdef vector[int] free
+    cdef int64_t issued
+    cdef Py_ssize_t in_use
+
+    cdef int64_t add(self, object handle) except -1
+    cdef object find(self, int64_t number)
+    cdef int remove(self, int64_t number) except -1
