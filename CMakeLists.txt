@@ -23,6 +23,12 @@ file(CONFIGURE OUTPUT "${exports}" CONTENT "{ global: PyInit_*; local: *; };\n")
 
 include(cmake/optional.cmake)
 
+# A small call is mostly jumps into Python's library and clearing small structures, at which `rep stos` is slow.
+include(CheckCXXCompilerFlag)
+set(memset_strategy -mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+check_cxx_compiler_flag(${memset_strategy} HAS_MEMSET_STRATEGY)
+set(call_options -fno-plt $<$<BOOL:${HAS_MEMSET_STRATEGY}>:${memset_strategy}>)
+
 # Every .pyx is one extension module.
 file(GLOB_RECURSE modules RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS engine/*.pyx adapters/*.pyx)
 list(REMOVE_ITEM modules ${left_out} "")
@@ -43,7 +49,7 @@ foreach(source IN LISTS modules)
   Python_add_library(${target} MODULE WITH_SOABI "${generated}")
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME "${name}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
-  target_compile_options(${target} PRIVATE -fno-strict-aliasing)
+  target_compile_options(${target} PRIVATE -fno-strict-aliasing ${call_options})
   target_link_libraries(${target} PRIVATE kernels Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}")
   install(TARGETS ${target} DESTINATION "${folder}")

@@ -5,9 +5,12 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE  # the tests start a thousand interpreters
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
+PYTHONS := $(addprefix python-,3.10 3.11 3.12 3.13)
+HOROVOD := ci/conda-env horovod python=3.9 horovod=0.28.1 'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2'
 SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch ray sanitized)
 
-.PHONY: $(SUITES) suite-main adapter-suites test quick everything sanitizers lint compat fuzz soak demo bench clean
+.PHONY: $(SUITES) suite-main adapter-suites test quick everything sanitizers lint compat fuzz soak
+.PHONY: $(PYTHONS) pythons dist demo bench clean
 
 test: everything sanitizers lint
 	ci/package-check $(MAKE) --keep-going --no-print-directory suite-main adapter-suites
@@ -36,7 +39,7 @@ compat:
 	ci/setup-system
 	ci/setup test
 	ci/setup-variant tensorflow tensorflow-oldest
-	ci/setup-horovod
+	$(HOROVOD)
 	pytest tests/compat
 
 fuzz: sanitizers
@@ -63,6 +66,23 @@ lint:
 	ci/setup test
 	ci/lint
 
+dist: everything
+	rm -rf dist
+	ci/dist dist
+	ci/dist-check dist $(addsuffix /bin/python,.venv .venv/tensorflow .venv/mxnet-1)
+
+# A wheel for each Python, tried with conda-forge's PyTorch: the oldest that we support, or the newest.
+pythons: $(PYTHONS)
+python-3.10 python-3.11: TORCH := 'pytorch=2.1.*=cpu*' 'numpy<2'
+python-3.12 python-3.13: TORCH := 'pytorch=*=cpu*'
+$(PYTHONS): python-%:
+	ci/setup-system
+	ci/setup dist
+	ci/conda-env $@ python=$* $(TORCH) scikit-learn tqdm pytest pytest-timeout psutil ml_dtypes
+	ci/dist dist build/$@/bin/python
+	TORCH_TESTS="$(addprefix tests/test_,arrays.py torch_collectives.py torch_optimizer.py)" \
+		ci/dist-check dist build/$@/bin/python
+
 demo:
 	ci/setup demo
 	engine run -np 2 python examples/digits.py
@@ -70,7 +90,15 @@ demo:
 bench:
 	ci/setup-system
 	ci/setup bench
+	ci/setup-variant mpich intel-mpi
 	python benchmarks/peers.py
+	.venv/mpich/bin/python benchmarks/peers.py
+	.venv/intel-mpi/bin/python benchmarks/peers.py
+	for ranks in 2 3 4 8; do python benchmarks/collectives.py --ranks $$ranks || exit; done
+	! command -v micromamba > /dev/null || $(HOROVOD)
+	tests/support/only-loopback engine bench --plot build/bench.svg \
+		$$(printf -- '--peer-python %s ' $$(ls -d .venv/*mpi*/bin/python build/horovod/bin/python 2> /dev/null))
+	tests/support/only-loopback python benchmarks/launch.py
 	python benchmarks/c10d.py
 	python benchmarks/autotune.py
 	python benchmarks/footprint.py

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 import engine.torch as hvd
 
+ANY_MPI = MPI.get_vendor()[0]
 Group = dist.ProcessGroup | None  # with one, the engine is used through torch.distributed
 
 
@@ -41,7 +42,7 @@ def allreduce(
         for handle in [hvd.allreduce_async_(each, name=name, op=hvd.Sum) for each, name in named]:
             hvd.synchronize(handle)
 
-    def open_mpi() -> None:
+    def mpi() -> None:
         for each in arrays:
             world.Allreduce(MPI.IN_PLACE, each, MPI.SUM)
 
@@ -53,17 +54,17 @@ def allreduce(
         for each, pattern in zip(tensors, patterns, strict=True):
             each.add_(pattern)
 
-    contenders: dict[str, Callable[[], object]] = {OURS: ours, OPEN_MPI: open_mpi, GLOO: gloo, ALONE: alone}
+    contenders: dict[str, Callable[[], object]] = {OURS: ours, ANY_MPI: mpi, GLOO: gloo, ALONE: alone}
     if len(tensors) == 1:
         contenders = {
             OURS: lambda: hvd.allreduce_(tensor, name="tensor", op=hvd.Sum),
-            OPEN_MPI: lambda: world.Allreduce(MPI.IN_PLACE, array, MPI.SUM),
+            ANY_MPI: lambda: world.Allreduce(MPI.IN_PLACE, array, MPI.SUM),
             GLOO: lambda: dist.all_reduce(tensor),
             ALONE: lambda: tensor.add_(patterns[0]),
         }
     if group is not None:
         contenders[OURS] = lambda: dist.all_reduce(tensor, group=group)
-        del contenders[OPEN_MPI]
+        del contenders[ANY_MPI]
     return Case(contenders, calls, prepare, check, goals=goals)
 
 

@@ -121,10 +121,10 @@ def reducescatter(count: int, calls: int) -> Case:
     return compared(lambda: hvd.reducescatter(tensor, name="x", op=hvd.Sum), theirs, expected, calls)
 
 
-def in_place(count: int, calls: int) -> Case:
+def in_place(count: int, calls: int, tensors: int = 1) -> Case:
     from cases import allreduce
 
-    return allreduce([(count,)], calls, {options.mpi: 1}).among(OURS, options.mpi)
+    return allreduce([(count,)] * tensors, calls, {options.mpi: 1}).among(OURS, options.mpi)
 
 
 if __name__ == "__main__":
@@ -147,4 +147,7 @@ if __name__ == "__main__":
         f"{what}, {label}": functools.partial(make, nbytes // 4, calls)
         for (what, make), (label, (nbytes, calls)) in itertools.product(makers.items(), SIZES.items())
     }
+    if size == 2:
+        cases["640 MiB"] = functools.partial(in_place, 10 << 24, 1)
+        cases["10,000 x 1 KiB"] = functools.partial(in_place, 256, 3, 10_000)
     report(cases, [options.mpi], options)

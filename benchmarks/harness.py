@@ -38,16 +38,19 @@ def launch(ranks: int) -> int:
     mpirun = shutil.which("mpirun", path=os.pathsep.join(map(str, folders)))
     if mpirun is None:
         sys.exit("mpirun was not found; `make bench` installs Open MPI")
-    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm".split()  # noqa: SIM905
+    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
+    if "Open MPI" not in subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout:
+        flags = "-iface lo"
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {
             "ENGINE_JOB_SECRET": secrets.token_hex(32),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "I_MPI_FABRICS": "shm",
             "BENCHMARK_STORE": f"file://{folder}/store",
         }
         return subprocess.call(
-            [mpirun, *flags, "-np", str(ranks), sys.executable, *sys.argv], env=environment
+            [mpirun, *flags.split(), "-np", str(ranks), sys.executable, *sys.argv], env=environment
         )
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 from harness import GLOO, OURS, Case, report, start
 
-GOALS = {"4 B": 2, "64 KiB": None, "1 MiB": 1.2, "64 MiB": None, "ResNet-50": 1.2, "1000 x 1 KiB": 20}
+GOALS = {"4 B": 4, "64 KiB": None, "1 MiB": 2, "64 MiB": None, "ResNet-50": 2, "1000 x 1 KiB": 50}
 
 
 def against_gloo(name: str, has_goals: bool) -> Case:

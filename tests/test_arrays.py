@@ -195,6 +195,45 @@ def test_calls_before_init(call):
         call()
 
 
+def test_a_spent_or_made_up_handle_never_stands_for_another():
+    spent = engine.allreduce_async(ONES)
+    engine.synchronize(spent)
+    live = engine.allreduce_async(2 * ONES)
+    for number in (spent, 0, -1, live + 1, live + 2**64, live % 2**20):
+        assert engine.synchronize(number) is None
+        with pytest.raises(ValueError, match="not a handle"):
+            engine.poll(number)
+    assert_same(engine.synchronize(live), 2 * ONES)
+
+
+def test_names_keep_their_meaning_while_others_come_and_go(pair):
+    @pair.run
+    def _(rank, size):
+        waiting = engine.allreduce_async(ONES, name="held") if rank == 0 else None
+        for turn in range(2):
+            for number in range(9000):  # more than the cache or the table of names keeps
+                name = str(number % (3, 9000, 1500)[number % 3])
+                assert engine.allreduce(np.array([number + rank]), name=name, op=engine.Max) == number + 1
+            with pytest.raises(engine.MismatchError, match="'0'"):
+                engine.allreduce(np.ones(1 + rank + turn, np.int64), name="0", op=engine.Max)
+        if rank == 0:
+            with pytest.raises(ValueError, match="already in flight"):
+                engine.allreduce(ONES, name="held")
+        engine.barrier()
+        assert_same(engine.allreduce(ONES, name="held") if rank else engine.synchronize(waiting), ONES)
+
+
+def test_a_large_result_takes_over_only_memory_that_is_out_of_use():
+    given = np.arange(5 << 20, dtype=np.float64)
+    first, second = engine.allgather(given), engine.allgather(given + 1)
+    view, address = first[1:], second.ctypes.data
+    del first, second
+    third, fourth = engine.allgather(given[1000:] + 2), engine.allgather(given + 3)
+    assert third.ctypes.data == address
+    for result, expected in [(view, given[1:]), (third, given[1000:] + 2), (fourth, given + 3)]:
+        assert np.array_equal(result, expected)
+
+
 @pytest.mark.slow
 def test_a_million_requests_in_flight_is_the_limit():
     own = np.ones(0)

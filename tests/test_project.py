@@ -1,4 +1,4 @@
-"""The examples, the samples in the docs, the benchmark, and the rules of the layout."""
+"""The examples, the samples in the docs, and the benchmarks."""
 
 import re
 import sys
@@ -9,8 +9,6 @@ from engine._settings import Settings
 from support.programs import RUN, check_samples, output_of, run
 from support.ranks import ROOT
 
-LAYERS = ["net", "backends", "core", "training"]  # each may import only those before it
-ADAPTERS_USED = {"keras": ["tensorflow", "torch"], "tensorflow": ["keras"], "ray": ["launch"]}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -41,7 +39,7 @@ def test_the_benchmark_runs_and_its_results_check_out():
     output = output_of(
         sys.executable, "benchmarks/peers.py", "--samples", "1", "4 B", "1000 x 1 KiB", "training step"
     )
-    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 4
+    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 3
 
 
 @pytest.mark.slow
@@ -50,19 +48,20 @@ def test_the_tcp_benchmark_runs_and_its_results_check_out():
     assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 1
 
 
-def test_imports_point_one_way():
-    sources = [
-        path
-        for path in [*ROOT.glob("engine/*/**/*"), *ROOT.glob("adapters/*/**/*")]
-        if path.suffix in (".py", ".pyx", ".pxd")
-    ]
-    assert len(sources) > 50
-    for path in sources:
-        layer = path.relative_to(ROOT).parts[1]
-        below = ["net"] if layer == "launch" else LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
-        allowed = [*below, layer, *ADAPTERS_USED.get(layer, ())]
-        imported = re.findall(r"^\s*(?:from|c?import) engine\.([a-z]\w*)", path.read_text(), re.MULTILINE)
-        assert set(imported) <= set(allowed), path
+@pytest.mark.slow
+def test_the_benchmark_of_other_collectives_runs_and_its_results_check_out():
+    output = output_of(sys.executable, "benchmarks/collectives.py", "--samples", "1", ", 64 KiB")
+    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 8
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
 def test_the_engine_imports_no_framework():

@@ -1,11 +1,16 @@
+import ctypes
 import inspect
+import pickle
+import threading
 import time
 
+import cloudpickle
 import pytest
 import torch
 
 import engine
 import engine.torch as hvd
+from engine.torch._negation import find_negation_bit
 
 DTYPES = [
     *(torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64),
@@ -134,6 +139,40 @@ def test_memory_outlives_a_swap_of_data(trio):
         handle = hvd.allreduce_async(own)
         own.data = torch.zeros(1)
         assert (hvd.synchronize(handle) == 1).all()
+
+
+def test_memory_outlives_a_swap_by_another_thread_during_a_blocking_call(trio):
+    @trio.run
+    def _(rank, size):
+        own = torch.full((20_000_000,), float(rank))
+        if rank == 2:
+            time.sleep(1)
+        else:
+            threading.Timer(0.5, setattr, (own, "data", torch.zeros(1))).start()
+        assert (hvd.allreduce(own) == 1).all()
+
+
+def test_the_negation_bit_is_what_is_neg_reads():
+    pointer_at, byte_at, mask = find_negation_bit()
+    for plain in (torch.ones(2, 3).T, torch.ones([1] * 9), torch.ones(2, requires_grad=True) * 2):
+        for tensor in (plain, plain._neg_view(), plain._neg_view().detach(), plain._neg_view()._neg_view()):
+            address = ctypes.c_size_t.from_address(id(tensor) + pointer_at).value
+            assert bool(ctypes.c_uint8.from_address(address + byte_at).value & mask) == tensor.is_neg()
+
+
+def test_gathered_results_are_ordinary_tensors(trio):
+    @trio.run
+    def _(rank, size):
+        own = torch.full((3, 2, 5), rank, dtype=torch.bfloat16)
+        for result in (hvd.allgather(own), hvd.alltoall(own)):
+            assert type(result) is torch.Tensor and result.is_contiguous() and result._base is None
+            same(pickle.loads(pickle.dumps(result))[:, 1, 4].unique(), torch.arange(3).bfloat16())
+            result.requires_grad_().sum().backward()
+
+
+def test_calls_can_be_pickled_for_engine_run():
+    for call in (hvd.allreduce_, hvd.allgather, hvd.send, hvd.synchronize, engine.allreduce, engine.scatter):
+        assert pickle.loads(cloudpickle.dumps(call)).__name__ == call.__name__
 
 
 def test_flushing_denormals_on_one_rank_changes_no_bit(trio):

@@ -5,7 +5,6 @@ They run on TensorFlow's threads and the engine's, without the GIL.
 
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 from libcpp.string cimport string, to_string
 from libcpp.vector cimport vector
@@ -17,6 +16,7 @@ from engine.core._graph_calls cimport (
     BAD_ARGUMENT, INTERRUPTED, MISMATCH, NO_FAULT, NO_MEMORY, Call, Described, Fault, accept, add_input,
     finish, launch, launch_join, output_rows, set_output,
 )
+from engine.core._memory cimport deallocate
 from engine.core._request cimport Tensor
 from engine.core._signature cimport Head, rows_vary
 
@@ -461,8 +461,8 @@ cdef bint make_outputs(Call* call, Run* run, Kernel* kernel) noexcept nogil:
     return True
 
 
-cdef void deallocate(void* data, size_t bytes, void* argument) noexcept nogil:
-    free(data)
+cdef void free_result(void* data, size_t bytes, void* argument) noexcept nogil:
+    deallocate(<char*>data)
 
 
 cdef void adopt_outputs(Call* call, Run* run) noexcept nogil:
@@ -480,8 +480,8 @@ cdef void adopt_outputs(Call* call, Run* run) noexcept nogil:
             shape[0] += rows
             received.push_back(rows)
         output = api.new_tensor(
-            run.dtypes[index], shape.data(), shape.size(), tensor.allocated, tensor.output.bytes, deallocate,
-            NULL,
+            run.dtypes[index], shape.data(), shape.size(), tensor.allocated, tensor.output.bytes,
+            free_result, NULL,
         )
         tensor.allocated = NULL
         run.tensors.push_back(output)

@@ -1,4 +1,4 @@
-"""Where PyTorch notes that a tensor is lazily negated. Asking `is_neg()` would cost a tenth of a small call."""
+"""Where PyTorch notes that a tensor is lazily negated. `is_neg()` would cost a tenth of a small call."""
 
 import ctypes
 

@@ -32,6 +32,15 @@ inline void cpu_relax() {
 #endif
 }
 
+// Fetch a cache line for writing. Compilers drop that intent on x86 unless told of a newer processor.
+inline void claim_line(const void* at) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(at));
+#else
+  __builtin_prefetch(at, 1);
+#endif
+}
+
 inline int64_t clock_ns(clockid_t clock) {
   timespec now;
   clock_gettime(clock, &now);

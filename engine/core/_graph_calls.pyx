@@ -6,7 +6,6 @@ collectives go on while Python is busy.
 """
 
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport free
 from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
 
@@ -18,7 +17,7 @@ from engine.core._directory cimport Listing, borrow, give_back, next_id
 from engine.core._executor cimport scattered_rows
 from engine.core._handles cimport Handle, Port
 from engine.core._kernels cimport can_reduce, itemsize_of
-from engine.core._memory cimport prefer_huge_pages
+from engine.core._memory cimport deallocate, prefer_huge_pages
 from engine.core._request cimport Tensor
 from engine.core._signature cimport encode_head, encode_tensor, form_of, set_turn_key
 
@@ -298,7 +297,7 @@ cdef void destroy(Call* call) noexcept nogil:
     if call.dispose != NULL:
         call.dispose(call)
     for i in range(call.request.tensors.size()):
-        free(call.request.tensors[i].allocated)
+        deallocate(call.request.tensors[i].allocated)
     give_back(call.listing)
     del call
 

@@ -4,12 +4,12 @@ cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free
 from libcpp.string cimport string
 
 from engine.backends._interface cimport ALLTOALL, BARRIER, JOIN
 from engine.backends._sync cimport add, store
 from engine.core._lookup cimport MAX_IN_FLIGHT, Names, Numbers
+from engine.core._memory cimport deallocate
 from engine.core._ordering cimport free_on_gpu, order_results, retain, take_received
 from engine.core._progress cimport hand_over
 from engine.core._request cimport Claim, Refusal, Tensor
@@ -72,7 +72,7 @@ cdef class Handle:
             if self.request.tensors[i].place:
                 free_on_gpu(&self.request.tensors[i])
             elif self.request.tensors[i].allocated != NULL:
-                free(self.request.tensors[i].allocated)
+                deallocate(self.request.tensors[i].allocated)
         for i in range(self.held.size()):
             Py_XDECREF(self.held[i])
         if spare_count < MOST_SPARES and not self.grouped and self.request.key.size() < LARGEST_SPARE:

@@ -116,7 +116,8 @@ cdef class Arrays:
 
 
 cdef inline bint has_bit(object array, Bit bit) noexcept:
-    return bit.mask and (<unsigned char**>(<char*><PyObject*>array + bit.pointer_at))[0][bit.byte_at] & bit.mask
+    cdef unsigned char** pointer = <unsigned char**>(<char*><PyObject*>array + bit.pointer_at)
+    return bit.mask and pointer[0][bit.byte_at] & bit.mask
 
 
 cdef object read_exported(object exported, Layout* layout):

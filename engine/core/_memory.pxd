@@ -10,4 +10,5 @@ cdef class Memory:
 
 cdef object import_memory(DLExchangeTable* table, Memory memory, int code, int bits, tuple shape)
 cdef char* allocate(int64_t bytes) noexcept nogil
+cdef void deallocate(char* data) noexcept nogil
 cdef void prefer_huge_pages(char* data, int64_t bytes) noexcept nogil

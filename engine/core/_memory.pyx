@@ -5,30 +5,59 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_XDECREF
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
-from posix.mman cimport MADV_HUGEPAGE, madvise
+from posix.mman cimport MADV_FREE, MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
+from engine.backends._sync cimport exchange
 from engine.core._dlpack cimport DL_CPU, DLTensor, DLVersionedTensor
+
+
+cdef extern from "<malloc.h>" nogil:
+    size_t malloc_usable_size(void* data)
 
 
 cdef enum:
     HUGE_PAGE = 2 << 20
+    # malloc() reuses smaller blocks. For a larger one, the kernel would first clear new pages.
+    SMALLEST_SPARE = 32 << 20
+    LARGEST_SPARE = 256 << 20
+
+
+cdef char* spare = NULL  # the last large block to be given back
 
 
 cdef char* allocate(int64_t bytes) noexcept nogil:
-    """NULL if there is no memory. `free` releases it."""
+    """NULL if there is no memory. `deallocate` releases it."""
     cdef void* data = NULL
+    if bytes >= SMALLEST_SPARE:
+        data = exchange(&spare, <char*>NULL)
+        if data != NULL and bytes <= <int64_t>malloc_usable_size(data) <= bytes + bytes // 4:
+            return <char*>data
+        free(data)
     if posix_memalign(&data, 64, max(bytes, 1)):
         return NULL
     prefer_huge_pages(<char*>data, bytes)
     return <char*>data
 
 
+cdef void deallocate(char* data) noexcept nogil:
+    """The kernel may take a spare block's pages whenever it needs them."""
+    cdef int64_t bytes = malloc_usable_size(data)
+    if SMALLEST_SPARE <= bytes <= LARGEST_SPARE:
+        advise(data, bytes, MADV_FREE)
+        data = exchange(&spare, data)
+    free(data)
+
+
+cdef void advise(char* data, int64_t bytes, int advice) noexcept nogil:
+    cdef int64_t skipped = -<uintptr_t>data % HUGE_PAGE
+    madvise(data + skipped, (bytes - skipped) // HUGE_PAGE * HUGE_PAGE, advice)
+
+
 cdef void prefer_huge_pages(char* data, int64_t bytes) noexcept nogil:
     """Faulting in a large, fresh output page by page takes longer than the collective that fills it."""
-    cdef int64_t skipped = -<uintptr_t>data % HUGE_PAGE
     if bytes >= 2 * HUGE_PAGE:
-        madvise(data + skipped, (bytes - skipped) // HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE)
+        advise(data, bytes, MADV_HUGEPAGE)
 
 
 cdef class Memory:
@@ -38,11 +67,11 @@ cdef class Memory:
         PyBuffer_FillInfo(buffer, self, self.data, self.bytes, False, flags)
 
     def __dealloc__(self):
-        free(self.data)
+        deallocate(self.data)
 
 
 cdef void free_imported(void* tensor) noexcept nogil:
-    free((<DLVersionedTensor*>tensor).context)
+    deallocate(<char*>(<DLVersionedTensor*>tensor).context)
     free(tensor)
 
 

@@ -36,6 +36,8 @@ cdef enum:
     MOVES_PER_CLOCK_READ = 16
     BRIEF_TURNS = 128  # a few microseconds of waiting
     BRIEF_MOVES = 6
+    POURING = 64  # requests in one pause
+    MOST_PAUSES = 8
 
 
 @cython.final
@@ -466,14 +468,24 @@ cdef int drive(Progress self, Request* request, Patience patience, int64_t* idle
     return 0
 
 
+cdef void gather(Progress self) noexcept nogil:
+    """Let requests come in, and for longer while they pour in: a round would only hold up their thread."""
+    cdef timespec pause = timespec(0, self.gather_ns)
+    cdef int64_t before
+    for _ in range(MOST_PAUSES):
+        before = load(&self.outstanding)
+        nanosleep(&pause, NULL)
+        if load(&self.outstanding) < before + POURING:
+            break
+
+
 cdef int serve(Progress self) except -1 nogil:
-    cdef timespec gather = timespec(0, self.gather_ns)
     cdef int64_t idle_since = 0, watch_at = 0
     cdef uint32_t ticket
     while True:
         if not is_over(self, NULL):
             if self.gather_ns:
-                nanosleep(&gather, NULL)
+                gather(self)
             drive(self, NULL, self.background_patience, &idle_since)
             bell_ring(self.fabric.bell)  # a caller may have gone to sleep while we had the lock
             continue

@@ -37,12 +37,9 @@ def sgd(model):
 def twins(model, make=sgd, **keywords):
     """The model with a distributed optimizer, and a copy with a plain one."""
     alone = copy.deepcopy(model)
-    return (
-        model,
-        hvd.DistributedOptimizer(make(model), model.named_parameters(), **keywords),
-        alone,
-        make(alone),
-    )
+    optimizer = hvd.DistributedOptimizer(make(model), model.named_parameters(), **keywords)
+    optimizer._reducer._overlaps_on_cpu = True  # so that there are bursts, however few the cores
+    return model, optimizer, alone, make(alone)
 
 
 def assert_equal_models(model, alone, tolerance=1e-9):

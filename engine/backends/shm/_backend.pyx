@@ -7,7 +7,7 @@ from engine.backends._interface cimport (
     BLOCKED, DONE, LEFT, MOST_DOUBLINGS, MOVED, PRESENT, Backend, Fabric, Loss, Message, Operation, Tuning,
     doubled,
 )
-from engine.backends._sync cimport add, bell_arm, bell_ring, bell_sleep, load, store
+from engine.backends._sync cimport add, bell_arm, bell_ring, bell_sleep, claim_line, load, store
 from engine.backends.shm._algorithms cimport ALGORITHMS, Transfer, choose_algorithm
 from engine.backends.shm._board cimport Board, board_bytes
 from engine.backends.shm._channel cimport Channel, Mailbox, all_published, has_published, mailbox, publish
@@ -71,6 +71,7 @@ cdef class ShmBackend(Backend):
             box = mailbox(&self.channel, rank)
             messages[rank] = Message(<char*>(box + 1), min(box.bytes, self.message_limit))
         self.channel.step += 1
+        claim_line(mailbox(&self.channel, self.rank))  # all have read it, and the next post need not wait
         return 1
 
     cdef int start(self, Operation* operation) except -1 nogil:

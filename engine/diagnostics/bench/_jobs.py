@@ -1,4 +1,4 @@
-"""Running each contender as a job of its own, so that no other spins beside it, and a crash is only its own."""
+"""Running each contender as its own job, so that no other spins beside it or shares its crash."""
 
 import json
 import os
