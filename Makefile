@@ -74,13 +74,14 @@ dist: everything
 # A wheel for each Python, tried with conda-forge's PyTorch: the oldest that we support, or the newest.
 pythons: $(PYTHONS)
 python-3.10 python-3.11: TORCH := 'pytorch=2.1.*=cpu*' 'numpy<2'
+python-3.10 python-3.11: LEFT_OUT := -k not(grad_scaler)  # it has none for the CPU
 python-3.12 python-3.13: TORCH := 'pytorch=*=cpu*'
 $(PYTHONS): python-%:
 	ci/setup-system
 	ci/setup dist
 	ci/conda-env $@ python=$* $(TORCH) scikit-learn tqdm pytest pytest-timeout psutil ml_dtypes
 	ci/dist dist build/$@/bin/python
-	TORCH_TESTS="$(addprefix tests/test_,arrays.py torch_collectives.py torch_optimizer.py)" \
+	TORCH_TESTS="$(addprefix tests/test_,arrays.py torch_collectives.py torch_optimizer.py) $(LEFT_OUT)" \
 		ci/dist-check dist build/$@/bin/python
 
 demo:

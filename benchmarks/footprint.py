@@ -45,12 +45,12 @@ def reduce_all(tensors: Sequence[torch.Tensor], prefix: str) -> float:
 
 
 def measure() -> None:
-    large, small = torch.ones(1 << 28), [torch.ones(256) for _ in range(10_000)]
+    large, small = torch.ones(10 << 24), [torch.ones(256) for _ in range(10_000)]
     large.min(), large.max()  # so that PyTorch's own code is paged in
     before = memory_mib("VmRSS")
     hvd.init()
     reduce_all([large], "large")
-    report("Peak memory beyond the tensors, 1 GiB", memory_mib("VmHWM") - before, "MiB")
+    report("Peak memory beyond the tensors, 640 MiB", memory_mib("VmHWM") - before, "MiB")
     reduce_all(small, "small")
     report("The same, with 10,000 x 1 KiB in flight", memory_mib("VmHWM") - before, "MiB")
 

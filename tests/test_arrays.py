@@ -115,7 +115,7 @@ REFUSALS = [
     (lambda: engine.grouped_alltoall([ONES], []), ValueError, "1 tensors, but splits for 0"),
     (lambda: engine.allreduce_(read_only(), name="w"), ValueError, "allreduce 'w': the tensor is read-only"),
     (lambda: engine.broadcast_(b"bytes", 0), ValueError, "read-only"),
-    (lambda: engine.allreduce_(DLPack(read_only())), ValueError, "read-only"),
+    (lambda: engine.allreduce_(DLPack(read_only())), ValueError, "read-?only"),
     (lambda: engine.grouped_allreduce_([ONES, ONES]), ValueError, "tensors 0 and 1 share memory"),
     (lambda: engine.grouped_allreduce(ONES), TypeError, "sequence of tensors"),
     (lambda: engine.allreduce([1.0]), TypeError, "not list"),
@@ -124,7 +124,7 @@ REFUSALS = [
     (lambda: engine.allreduce(np.ones(1, np.longdouble)), ValueError, "dtype"),
     (lambda: engine.allreduce(np.ones(1, np.dtype("f4").newbyteorder())), ValueError, "dtype"),
     (lambda: engine.allreduce(np.ma.masked_array([1.0], [True])), TypeError, "mask"),
-    (lambda: engine.allreduce(np.ones((1,) * 33)), ValueError, "33 dimensions"),
+    (lambda: engine.allreduce(memoryview(b"x").cast("B", (1,) * 33)), ValueError, "33 dimensions"),
     (lambda: engine.allreduce(np.ones(1, bool)), ValueError, "neither averaged nor scaled"),
     (
         lambda: engine.allreduce(np.ones(1, complex), op=engine.Min),

@@ -60,6 +60,15 @@ def test_imports_point_one_way():
     assert upward == EXCEPTIONS
 
 
+def test_nothing_needs_what_condas_python_lacks():
+    """It is built against an old C library."""
+    lacking = re.compile(
+        r"\b(os|signal|fcntl)\.(memfd_create\(|MFD_|pidfd_|F_\w*SEAL|getrandom|copy_file_range)"
+    )
+    sources = [*ROOT.glob("engine/**/*.py"), *ROOT.glob("adapters/**/*.py"), *ROOT.glob("engine/**/*.pyx")]
+    assert [path.name for path in sources if lacking.search(path.read_text())] == []
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -49,7 +49,7 @@ def crossed_bindings(program, folder):
     """The dynamic linker's own record of Gloo's symbols that one side has taken from the other."""
     variables = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": folder / "log", "LD_BIND_NOW": 1}
     run(sys.executable, "-c", f"import os, sys; {program}; os._exit(0)", TORCH_USE_RTLD_GLOBAL=1, **variables)
-    ours, crossed = re.compile(r"/libgloo\.so|/_groups\."), []
+    ours, crossed = re.compile(r"/libgloo(-\w+)?\.so|/_groups\."), []
     log = "".join(path.read_text() for path in folder.glob("log.*"))
     bindings = re.findall(r"binding file (\S+) \[\d+\] to (\S+) .*`(\w*4gloo\w*)'", log)
     assert any(ours.search(user) for user, _, _ in bindings)

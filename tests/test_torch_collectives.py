@@ -12,18 +12,9 @@ import engine
 import engine.torch as hvd
 from engine.torch._negation import find_negation_bit
 
-DTYPES = [
-    *(torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64),
-    *(
-        torch.uint64,
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-        torch.float64,
-        torch.complex64,
-        torch.complex128,
-    ),
-]
+_NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+_NAMES += " uint16 uint32 uint64" if torch.__version__ >= "2.3" else ""
+DTYPES = [getattr(torch, name) for name in _NAMES.split()]
 
 
 def same(actual, expected):
@@ -124,7 +115,7 @@ def test_refusals(trio):
             (torch.ones(2, device="meta"), ValueError, "only CPU, CUDA and ROCm"),
             (torch.ones(2).to(torch.float8_e5m2), ValueError, "dtype"),
             (torch.ones(1).expand(3), ValueError, "share memory"),
-            (freed, ValueError, "no memory"),
+            (freed, ValueError, "no memory|storage of size 0"),
             (torch.ones(2).numpy(), TypeError, "expected a torch.Tensor"),
         ]:
             with pytest.raises(error, match=words):

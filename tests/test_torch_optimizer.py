@@ -152,7 +152,7 @@ def test_misuse_is_an_error_and_not_a_wrong_gradient(job):
             pytest.raises(RuntimeError, match=r"synchronize\(\) was not called"),
         ):
             optimizer.step()
-        nn.utils.clip_grad_norm_(layer.parameters(), 0.1)
+        nn.utils.clip_grad_norm_(layer.parameters(), 0.1, foreach=torch.__version__ >= "2.2")
         with pytest.raises(RuntimeError, match="changed while it was being reduced"):
             optimizer.step()
 

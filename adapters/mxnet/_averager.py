@@ -1,6 +1,5 @@
 """Averaging gradients where they lie, for the trainer and the optimizer."""
 
-import math
 import numbers
 import zlib
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from engine.core._process_set import ProcessSet, check_is_process_set
 from engine.mxnet._collectives import allreduce_, grouped_allreduce_
 from engine.mxnet._library import mx
 from engine.mxnet._operations import overwrite
+from engine.training._arguments import check_compression, check_predivide
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._ledger import split_evenly
 
@@ -24,12 +24,10 @@ class Averager:
 
     def __post_init__(self) -> None:
         check_is_process_set(self.process_set)
-        if not isinstance(self.predivide, numbers.Real) or not 0 < self.predivide < math.inf:
-            raise ValueError(f"gradient_predivide_factor must be above 0 and finite, not {self.predivide!r}")
+        check_predivide(self.predivide)
+        check_compression(self.compression)
         if not isinstance(self.groups, numbers.Integral) or self.groups < 0:
             raise ValueError(f"num_groups must be a whole number from 0, not {self.groups!r}")
-        if not (hasattr(self.compression, "compress") and hasattr(self.compression, "decompress")):
-            raise TypeError(f"compression must be Compression.none or .fp16, not {self.compression!r}")
 
     @property
     def has_peers(self) -> bool:

@@ -8,9 +8,10 @@ from engine.core._runtime import Average
 from engine.tensorflow._errors import entry_point
 from engine.tensorflow._library import tf
 from engine.tensorflow._reducer import TensorFlowReducer
+from engine.training._arguments import chosen_groups
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._naming import escape, request_name
-from engine.training._reducer import Options, chosen_groups
+from engine.training._reducer import Options
 
 Pairs = list[tuple[Any, Any]]
 

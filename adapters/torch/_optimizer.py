@@ -1,7 +1,6 @@
 """An optimizer whose gradients are reduced across the ranks before it steps."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from engine.torch._reducer import Reducer
 from engine.torch._scaling import watch_scalers
 from engine.torch._state import load_in_place
 from engine.torch._transfers import Options
+from engine.training._arguments import check_compression, check_predivide, chosen_groups
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._ledger import Ledger
 from engine.training._naming import Namespace
@@ -132,10 +132,9 @@ class _Distributed(torch.optim.Optimizer):
         return loss
 
 
-def _checked_groups(groups: Any, num_groups: int) -> Any:
-    if num_groups:
-        warn("num_groups is deprecated; use groups", DeprecationWarning)
-    groups = num_groups if groups is None else groups
+def _checked_groups(groups: Any) -> Any:
+    if groups is None:
+        return 0
     if isinstance(groups, int) and groups >= 0:
         return groups
     if isinstance(groups, list | tuple) and all(
@@ -172,16 +171,12 @@ def DistributedOptimizer(
         raise ValueError("the optimizer is already a DistributedOptimizer")
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
-    if not 0 < gradient_predivide_factor < math.inf:
-        raise ValueError(
-            f"gradient_predivide_factor must be positive and finite, not {gradient_predivide_factor!r}"
-        )
-    if gradient_predivide_factor != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor needs op=Average")
+    check_predivide(gradient_predivide_factor, op)
+    check_compression(compression)
     check_is_process_set(process_set)
     if not process_set._is_cut_short and process_set.included() is None:
         raise process_set._why_unusable()
-    groups = _checked_groups(groups, num_groups)
+    groups = _checked_groups(chosen_groups(num_groups, groups))
 
     ledger = Ledger(Namespace(prefix, process_set), process_set, backward_passes_per_step)
     options = Options(compression, op, gradient_predivide_factor, process_set)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from engine.core._arrays import splits_dtype
+from engine.core._arrays import LAZY_SIGN, splits_dtype
 from engine.core._layouts import Arrays
 from engine.torch._negation import find_negation_bit
 
@@ -25,9 +25,7 @@ class Tensors(Arrays):
         # These views change their values' signs as they are read, which DLPack does not show.
         if array.is_neg() or array.is_conj():
             if in_place:
-                raise ValueError(
-                    "the tensor is a lazily conjugated or negated view; use resolve_conj().resolve_neg()"
-                )
+                raise ValueError(LAZY_SIGN)
             array = array.resolve_conj().resolve_neg()
         if array.dtype is torch.bool:  # PyTorch 2.1 does not export it
             return to_dlpack(array.view(torch.uint8)), "bool"

@@ -8,6 +8,8 @@ import numpy
 
 from engine.core._layouts import UNKNOWN_STREAM, Arrays, is_gpu
 
+LAZY_SIGN = "the tensor is a lazily conjugated or negated view; use resolve_conj().resolve_neg()"
+
 
 def splits_dtype(rows: list[int]) -> str:
     """Horovod's, unless a count is too large for it."""
@@ -86,8 +88,8 @@ def _is_on_gpu(array: Any) -> bool:
 
 
 def _capsule(array: Any, in_place: bool) -> object:
-    if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export it with the wrong sign
-        raise ValueError("the tensor is a lazily negated view; use resolve_neg()")
+    if hasattr(array, "is_neg") and (array.is_neg() or array.is_conj()):  # DLPack cannot show the sign
+        raise ValueError(LAZY_SIGN)
     try:
         return array.__dlpack__(max_version=(1, 0))
     except TypeError:

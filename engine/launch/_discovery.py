@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import tempfile
 from contextlib import ExitStack, suppress
 
 from engine.launch._causes import signal_name
@@ -48,9 +49,8 @@ class Discovery:
 
     def _start(self, now: float) -> None:
         # Unlike pipes, files need no reading meanwhile, and a child of the script cannot hold them up.
-        self._output, self._errors = os.memfd_create("hosts"), os.memfd_create("errors")
-        for descriptor in (self._output, self._errors):
-            self._files.callback(os.close, descriptor)
+        self._output = self._files.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+        self._errors = self._files.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
         is_file = os.path.isfile(self._script)
         self._process = subprocess.Popen(
             ['"$0"', os.path.abspath(self._script)] if is_file else self._script,

@@ -15,6 +15,7 @@ import numpy
 from engine._errors import MismatchError, PeerError, StallError
 from engine.core import _runtime
 from engine.core._process_set import ProcessSet
+from engine.training._arguments import check_passes
 from engine.training._collectives import numpy_collectives as _collectives
 from engine.training._naming import Namespace
 
@@ -75,8 +76,7 @@ class Ledger:
         self._open_window()
 
     def set_passes(self, passes: int) -> None:
-        if not isinstance(passes, int | numpy.integer) or passes < 1:
-            raise ValueError(f"backward_passes_per_step must be a whole number from 1, not {passes!r}")
+        check_passes(passes)
         self.passes = passes
 
     def add(self, key: str, owner: object, nbytes: int) -> int:

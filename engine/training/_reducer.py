@@ -6,8 +6,6 @@ of what they know about their variables and their gradients' forms, each with it
 every rank sees any difference. No gradient moves before that.
 """
 
-import math
-import numbers
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from engine._errors import MismatchError, warn
+from engine._errors import MismatchError
 from engine.core._process_set import ProcessSet, check_is_process_set, global_process_set
 from engine.core._runtime import Adasum, Average, Sum
+from engine.training._arguments import check_compression, check_passes, check_predivide, chosen_groups
 from engine.training._compression import Compressor, NoneCompressor
 from engine.training._kinds import WrongKindError
 from engine.training._naming import Namespace, renumbered_paths
@@ -51,26 +50,17 @@ class Options:
         check_is_process_set(self.process_set)
         if self.op not in (Average, Sum, Adasum):
             raise ValueError(f"op must be Average, Sum or Adasum, not {self.op!r}")
-        if not isinstance(self.predivide, numbers.Real) or not 0 < self.predivide < math.inf:
-            raise ValueError(f"gradient_predivide_factor must be above 0 and finite, not {self.predivide!r}")
-        if self.predivide != 1 and self.op != Average:
-            raise ValueError("gradient_predivide_factor needs op=Average")
-        if not isinstance(self.passes, numbers.Integral) or self.passes < 1:
-            raise ValueError(f"backward_passes_per_step must be a whole number from 1, not {self.passes!r}")
-        if not (hasattr(self.compression, "compress") and hasattr(self.compression, "decompress")):
-            raise TypeError(f"compression must be Compression.none or .fp16, not {self.compression!r}")
+        check_predivide(self.predivide, self.op)
+        check_passes(self.passes)
+        check_compression(self.compression)
         if isinstance(self.groups, list | tuple):
             is_sound = all(isinstance(group, list | tuple) for group in self.groups)
         else:
-            is_sound = self.groups is None or (isinstance(self.groups, numbers.Integral) and self.groups >= 0)
+            is_sound = self.groups is None or (
+                isinstance(self.groups, int | numpy.integer) and self.groups >= 0
+            )
         if not is_sound:
             raise ValueError(f"groups must be a count or lists of variables, not {self.groups!r}")
-
-
-def chosen_groups(num_groups: int, groups: Any) -> Any:
-    if num_groups:
-        warn("num_groups is deprecated; use groups", DeprecationWarning)
-    return (num_groups or None) if groups is None else groups
 
 
 def options_from(

@@ -5,6 +5,7 @@ There are two of each kind, so that ranks still differ in their hash seeds and a
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import importlib
 import json
@@ -18,6 +19,8 @@ import threading
 
 _MODULES = ["numpy", "numpy.random", "numpy.testing", "pytest", "cloudpickle", "psutil", "engine"]
 _forking = threading.Lock()
+_syscall = ctypes.CDLL(None).syscall
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # conda's Python has no functions for these
 
 
 class Forked:
@@ -27,8 +30,7 @@ class Forked:
         self.pid, self._descriptor = pid, descriptor
 
     def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
+        _syscall(_PIDFD_SEND_SIGNAL, self._descriptor, signal.SIGKILL, None, 0)
 
     def wait(self):
         select.select([self._descriptor], [], [])
@@ -64,7 +66,7 @@ def _serve():
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         if pid := os.fork():
-            descriptor = os.pidfd_open(pid)
+            descriptor = _syscall(_PIDFD_OPEN, pid, 0)
             socket.send_fds(line, [b"%d" % pid], [descriptor])
             for each in (descriptor, *order[1]):
                 os.close(each)

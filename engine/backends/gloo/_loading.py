@@ -5,12 +5,14 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from typing import Any
 
 MODULE = "engine.backends.gloo._groups"
 HOW_TO_INSTALL = "install Gloo (on Debian: apt install libgloo-dev), and build the engine again"
 _A_GLOO_FUNCTION = "_ZN4gloo9allreduceERKNS_16AllreduceOptionsE"
+_A_SHARED_GLOO = re.compile(rb"libgloo(-\w+)?\.so")  # a wheel's has a hash in its name
 
 
 def _address(library: str | None, name: str) -> int | None:
@@ -41,7 +43,7 @@ def gloo_module() -> Any:
     if spec is None or spec.origin is None:
         raise ValueError(f"this build of the engine has no Gloo; {HOW_TO_INSTALL}")
     with open(spec.origin, "rb") as file:
-        is_static = b"libgloo.so" not in file.read()  # among the libraries that it needs
+        is_static = _A_SHARED_GLOO.search(file.read()) is None  # among the libraries that it needs
     try:  # the first load decides how a library binds, and importing it finds that one
         ctypes.CDLL(spec.origin, binding_flags(is_static))
     except OSError as error:
