@@ -9,6 +9,8 @@ import torch
 import engine
 import engine.torch as hvd
 from support.gpu.ranks import GpuJob
+from support.programs import output_of, samples_of
+from support.ranks import ROOT
 
 CYCLES = 200_000_000  # a tenth of a second of a GPU's time
 
@@ -18,6 +20,11 @@ def job(request):
     size, gpus = request.param
     with GpuJob(size, gpus=gpus) as job:
         yield job
+
+
+def test_the_sample_in_the_docs():
+    program = f"{samples_of(ROOT / 'docs/gpus.md', 'py')}\nprint(total.tolist())"
+    assert "[1.0, 1.0, 1.0]" in output_of(sys.executable, "-c", program)
 
 
 def test_a_slow_producer_and_an_eager_consumer(job):

@@ -14,7 +14,8 @@ import engine
 from engine.net._interfaces import interfaces
 from engine.ray import RayExecutor
 from support import interface
-from support.programs import eventually
+from support.programs import eventually, output_of, samples_of
+from support.ranks import ROOT
 
 SETTINGS = RayExecutor.create_settings(timeout_s=60)
 
@@ -85,6 +86,14 @@ def test_actors_keep_their_objects_and_survive_a_failure(started):
     assert executor.run(place) == [(0, 0, 0, 1, 2), (1, 1, 0, 1, 2)]
     with pytest.raises(ray.exceptions.RayError, match="died"):  # as Ray or as the other rank sees it
         executor.run(lambda: os._exit(1) if engine.rank() else engine.barrier())
+
+
+def test_the_sample_in_the_docs():
+    page = ROOT / "docs/running.md"
+    program = f"{samples_of(page)}\n{samples_of(page, 'py')}\nprint(results)"
+    address = ray.get_runtime_context().gcs_address
+    assert "[10, 11, 12, 13]" in output_of(sys.executable, "-c", program, RAY_ADDRESS=address)
+    eventually(lambda: ray.available_resources().get("CPU") == 4)
 
 
 def test_two_nodes_with_gpus_and_horovods_imports(started):

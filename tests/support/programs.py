@@ -27,11 +27,18 @@ def output_of(*command, **variables):
     return result.stdout + result.stderr
 
 
-def check_samples(page):
-    samples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    program = "\n".join([*samples, "print('reached the end')"])
+def samples_of(page, fence="python"):
+    """As one program. Those that need Ray or a GPU are fenced as `py`."""
+    samples = re.findall(rf"```{fence}\n(.*?)```", page.read_text(), re.DOTALL)
     assert samples
-    assert output_of(*RUN, "-c", program).count("reached the end") == 2
+    return "\n".join(samples)
+
+
+def check_samples(page):
+    output = output_of(*RUN, "-c", f"{samples_of(page)}\nprint('reached the end')")
+    assert output.count("reached the end") == 2
+    for printed in re.findall(r"```console\n\$ .*\n([^`]*)```", page.read_text()):
+        assert printed in output
 
 
 def is_alive(pid):
