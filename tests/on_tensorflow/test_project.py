@@ -12,19 +12,19 @@ import engine.keras
 import engine.tensorflow
 import engine.tensorflow.keras as hvd
 from on_tensorflow.test_keras import assert_same, fit, new_model
-from support.programs import RUN, output_of, run
+from support.programs import RUN, output_of, run, samples_of
 from support.ranks import ROOT
 
 
 def test_the_examples_and_the_samples_in_the_docs():
     """In one job, to import TensorFlow once."""
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
+    samples = samples_of(ROOT / "docs/tensorflow.md")
     examples = [f"runpy.run_path('examples/{name}.py')" for name in ("keras_digits", "tensorflow_loop")]
     output = output_of(
-        *RUN, "-c", "\n".join(["import runpy", *examples, *samples, "print('reached the end')"])
+        *RUN, "-c", "\n".join(["import runpy", *examples, samples, "print('reached the end')"])
     )
     accuracies = re.findall(r"accuracy ([\d.]+)%, with equal", output)
-    assert len(samples) == len(accuracies) == output.count("reached the end") == 2
+    assert len(accuracies) == output.count("reached the end") == 2
     assert min(map(float, accuracies)) > 94
 
 
