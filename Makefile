@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 PYTHONS := $(addprefix python-,3.10 3.11 3.12 3.13)
 HOROVOD := ci/conda-env horovod python=3.9 horovod=0.28.1 'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2'
-SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-on-torch ray sanitized)
+SUITES := $(addprefix suite-,sanitized tensorflow mxnet-2 tensorflow-oldest mxnet-1 keras-on-torch ray)
 
 .PHONY: $(SUITES) suite-main adapter-suites test quick everything sanitizers lint compat fuzz soak
 .PHONY: $(PYTHONS) pythons dist demo bench clean
@@ -15,7 +15,7 @@ SUITES := $(addprefix suite-,tensorflow mxnet-1 mxnet-2 tensorflow-oldest keras-
 test: everything sanitizers lint
 	ci/package-check $(MAKE) --keep-going --no-print-directory suite-main adapter-suites
 
-# The main suite watches clocks, so only the others run two at a time.
+# The main suite watches clocks, so only the others run two at a time, the longest first.
 adapter-suites:
 	$(MAKE) --jobs=2 --output-sync $(SUITES)
 

@@ -1,5 +1,6 @@
 """A seeded mix of everything at once, under each way of waiting."""
 
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,11 +46,30 @@ def mix(thread, rank, process_set, steps):
             assert_same(engine.synchronize(handle), expected)
 
 
+def pretend_cores(cores):
+    os.sched_getaffinity = lambda process: set(range(64))
+    _rendezvous.usable_cores = _fabrics.usable_cores = lambda affinity: cores
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("shm", 3), ("gloo", "aab")])
+def test_ranks_of_one_host_whose_quotas_differ(backend, ranks):
+    def check(rank, size):
+        pretend_cores(1 if rank % 2 else 64)
+        engine.init()
+        for count in (5, 20_000, 300_001):
+            values = np.arange(count)
+            assert np.array_equal(engine.allreduce(values + rank, op=engine.Sum), 3 * values + 3)
+            assert np.array_equal(engine.broadcast(values + rank, 1), values + 1)
+
+    with job_on(backend, ranks, init=False) as job:
+        job.run(check)
+
+
 @pytest.mark.parametrize("cores", [1, 3, 64], ids=["crowded", "a core each", "spare cores"])
 @pytest.mark.parametrize(("backend", "ranks"), [("shm", 3), ("gloo", 3), ("tls", "aab"), ("mpich", "abb")])
 def test_threads_and_sets_at_random(cores, backend, ranks):
     def check(rank, size):
-        _rendezvous.usable_cores = _fabrics.usable_cores = lambda affinity: cores
+        pretend_cores(cores)
         sets = [engine.ProcessSet([0, 1]), engine.ProcessSet([1, 2])]
         engine.init(process_sets=sets)
         work = enumerate([*sets, engine.global_process_set, engine.global_process_set])

@@ -91,10 +91,11 @@ cdef void reduce_stream(
             operands.bytes = min(operands.bytes, <int64_t>SCRATCH_BYTES)
         operands.refill = NULL
         refilling = 0 <= refill_from < source.bytes
+        if refill_from >= 0:
+            operands.spent = <char*>others.parts[1 - others.own]
         if refilling:
             following = run_at(source, refill_from, operands.bytes)
             operands.bytes = following.bytes
-            operands.spent = <char*>others.parts[1 - others.own]
             operands.refill = following.data
 
         others.parts[others.own] = given.data

@@ -27,7 +27,8 @@ struct Operands {
   int count;
   int64_t bytes;
   // Optional, with two sources: overwrite `spent`, which is one of them, from `refill` once it is
-  // read. A shared cache line then moves between cores once, carrying data each way.
+  // read. A shared cache line then moves between cores once, carrying data each way. Without `refill`
+  // its lines are only fetched for writing, since the next operation will write them.
   char* spent;
   const char* refill;
 };

@@ -1,6 +1,8 @@
 """Meeting the other ranks, and choosing what will carry the job's data."""
 
+import functools
 import hmac
+import operator
 import os
 import secrets
 from collections import Counter
@@ -77,6 +79,7 @@ def _open_network(placement: Placement, settings: Settings, undo: ExitStack) -> 
         "host": host(settings),
         "machine": machine(),
         "affinity": hex(sum(1 << core for core in os.sched_getaffinity(0))),
+        "quota": usable_cores(range(os.cpu_count() or 1)),
         "deterministic": settings.deterministic,
         "nonce": secrets.token_hex(8),
         "shared": {"HOROVOD_SIZE": str(placement.size), **settings.shared(), "the network": network.name},
@@ -89,7 +92,8 @@ def _open_network(placement: Placement, settings: Settings, undo: ExitStack) -> 
     islands = list(range(placement.size)) if settings.backend == network.name else hosts  # that share memory
     nearby = [each for each, island in enumerate(islands) if island == islands[rank]]
     masks = [int(each["affinity"], 16) for each in roll if each["machine"] == own["machine"]]
-    cores = usable_cores({core for mask in masks for core in range(mask.bit_length()) if mask >> core & 1})
+    # From the roll alone: the layout of shared memory follows from it, and ranks' quotas may differ.
+    cores = min(functools.reduce(operator.or_, masks).bit_count(), roll[nearby[0]]["quota"])
 
     secret = hmac.digest(placement.secret, roll[nearby[0]]["nonce"].encode(), "sha256")
     with meet(rank, nearby, secret, settings, new_memory_file) as meeting:

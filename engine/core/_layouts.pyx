@@ -110,7 +110,7 @@ cdef class Arrays:
             return self.adopt(memory, like, dtype, shape)
         if self.table.describe(<PyObject*>like, &given):
             PyErr_Clear()
-        elif dtype_of(given.code, given.bits) == DTYPES.index(dtype):
+        elif (found := dtype_of(given.code, given.bits)) >= 0 and DTYPES[found] == dtype:
             return import_memory(self.table, memory, given.code, given.bits, shape)
         return self.adopt(memory, like, dtype, shape)
 

@@ -40,6 +40,7 @@ cdef class Planner:
     cdef vector[string] unread  # by rank: the start of a record that spans rounds
     cdef vector[int64_t] joined_at  # by rank; 0 if it has not joined
     cdef int joined
+    cdef SignaturePtr latest  # to be decoded; a model's tensors often have equal ones, which then share it
 
     # Of the latest round.
     cdef Plan plan

@@ -101,18 +101,24 @@ cdef int read_records(Planner self, int rank, Message records) except -1 nogil:
     return 0
 
 
+cdef inline bint is_encoded_as(const Signature* signature, const char* body, size_t bytes) noexcept nogil:
+    if signature == NULL or signature.encoded.size() != bytes:
+        return False
+    return memcmp(signature.encoded.c_str(), body, bytes) == 0
+
+
 cdef int add_claim(Planner self, int rank, const string& key, const char* body, size_t bytes) except -1 nogil:
     cdef vector[Claim]* claims = &self.claims[key]
-    cdef const Signature* first = NULL
     cdef Claim claim
-    if not claims.empty():
-        first = claims.front().signature.get()
     claim.rank = rank
     claim.waiting = False
-    if first != NULL and first.encoded.size() == bytes and memcmp(first.encoded.c_str(), body, bytes) == 0:
+    if not claims.empty() and is_encoded_as(claims.front().signature.get(), body, bytes):
         claim.signature = claims.front().signature
+    elif is_encoded_as(self.latest.get(), body, bytes):
+        claim.signature = self.latest
     else:
         decode(body, bytes, &claim.signature)
+        self.latest = claim.signature
     claims.push_back(claim)
     # Ranks that hold the key as a bit see it dropped, and describe it too.
     cdef int slot = self.cache.find(key)

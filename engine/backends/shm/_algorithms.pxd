@@ -13,6 +13,8 @@ cdef enum:  # for an allreduce among more than two
 cdef cppclass Transfer:
     Channel* channel
     Operation* operation
+    bint is_crowded  # ranks outnumber cores
+    bint in_pockets
     int64_t room  # the bytes of an area that are in use
     int algorithm
     int64_t chunk  # bytes of a stream that one step covers

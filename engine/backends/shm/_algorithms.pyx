@@ -7,7 +7,7 @@ depend neither on the algorithm nor on where fusion put it.
 
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._streams cimport Contributions, copy_stream, read_stream, reduce_stream, write_stream
-from engine.backends.shm._channel cimport area, area_at
+from engine.backends.shm._channel cimport POCKET_BYTES, area_at, pocket
 from engine.backends.shm._mapping cimport round_up
 
 
@@ -16,21 +16,28 @@ cdef enum:
     # Reading everything saves a step, and costs each rank (ranks - 1) times the data instead of
     # twice. It is used while the extra bytes are fewer than this.
     READ_ALL_EXTRA_BYTES = 32768
+    # A broadcast has at least so many chunks, down to this size, so that writing and reading overlap.
+    PIPELINED_CHUNKS = 4
+    LEAST_PIPELINED_BYTES = 16384
 
 
 cdef inline int64_t offset(const Transfer* t) noexcept nogil:
     return t.index * t.chunk
 
 
+cdef inline char* area(const Transfer* t, int rank) noexcept nogil:
+    return pocket(t.channel, rank) if t.in_pockets else area_at(t.channel, rank, t.channel.data_step)
+
+
 cdef inline char* own_area(const Transfer* t) noexcept nogil:
-    return area(t.channel, t.channel.rank)
+    return area(t, t.channel.rank)
 
 
 cdef inline Contributions contributions(Transfer* t, int64_t position) noexcept nogil:
     """What stands at `position` in every rank's area."""
     cdef int rank
     for rank in range(t.channel.size):
-        t.parts[rank] = area(t.channel, rank) + position
+        t.parts[rank] = area(t, rank) + position
     return Contributions(t.parts.data(), t.channel.size, t.channel.rank)
 
 
@@ -51,7 +58,7 @@ cdef void read_broadcast(Transfer* t) noexcept nogil:
     if t.channel.rank == op.root:
         copy_stream(&op.sends[0], &op.receives[0], offset(t), t.chunk)
     else:
-        write_stream(&op.receives[0], offset(t), t.chunk, area(t.channel, op.root))
+        write_stream(&op.receives[0], offset(t), t.chunk, area(t, op.root))
 
 
 cdef inline void read_from_each(Transfer* t, int own_send, int64_t position) noexcept nogil:
@@ -60,7 +67,7 @@ cdef inline void read_from_each(Transfer* t, int own_send, int64_t position) noe
     copy_stream(&op.sends[own_send], &op.receives[t.channel.rank], offset(t), t.chunk)
     for rank in range(t.channel.size):
         if rank != t.channel.rank:
-            write_stream(&op.receives[rank], offset(t), t.chunk, area(t.channel, rank) + position)
+            write_stream(&op.receives[rank], offset(t), t.chunk, area(t, rank) + position)
 
 
 cdef void read_allgather(Transfer* t) noexcept nogil:
@@ -129,11 +136,11 @@ cdef void read_by_shares(Transfer* t) noexcept nogil:
             if rank != t.channel.rank:
                 write_stream(
                     &op.receives[0], offset(t) - t.chunk + rank * share, share,
-                    area(t.channel, rank) + rank * share,
+                    area(t, rank) + rank * share,
                 )
     reduce_stream(
         &op.reduction, &op.sends[0], &op.receives[0], offset(t) + own, share, contributions(t, own),
-        area_at(t.channel, t.channel.rank, t.channel.step + 1) + own, -1,
+        area_at(t.channel, t.channel.rank, t.channel.data_step + 1) + own, -1,
     )
 
 
@@ -144,9 +151,13 @@ cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
     cdef int late_steps = 0
     t.operation = operation
     t.index = 0
-    t.chunk = t.room
+    # Row counts go before an operation's data, and must not undo the trade of areas.
+    t.in_pockets = operation.kind == ALLGATHER and longest <= POCKET_BYTES
+    t.chunk = POCKET_BYTES if t.in_pockets else t.room
     if operation.kind == BROADCAST:
         t.write, t.read = write_broadcast, read_broadcast
+        if not t.is_crowded:
+            t.chunk = min(t.room, max(round_up(longest // PIPELINED_CHUNKS, LINE), LEAST_PIPELINED_BYTES))
     elif operation.kind == ALLGATHER:
         t.write, t.read = write_chunk, read_allgather
     elif operation.kind == ALLTOALL or operation.kind == REDUCESCATTER:

@@ -10,7 +10,9 @@ from engine.backends._interface cimport (
 from engine.backends._sync cimport add, bell_arm, bell_ring, bell_sleep, claim_line, load, store
 from engine.backends.shm._algorithms cimport ALGORITHMS, Transfer, choose_algorithm
 from engine.backends.shm._board cimport Board, board_bytes
-from engine.backends.shm._channel cimport Channel, Mailbox, all_published, has_published, mailbox, publish
+from engine.backends.shm._channel cimport (
+    POCKET_BYTES, Channel, Mailbox, all_published, has_published, mailbox, publish,
+)
 from engine.backends.shm._mapping cimport Mapping, round_up, whole_pages
 from engine.backends.shm._plots cimport Plot, Plots, claim_plot
 from engine.backends.shm._roster cimport Roster, roster_bytes
@@ -93,6 +95,7 @@ cdef class ShmBackend(Backend):
         transfer.read(transfer)
         self.written = False
         self.channel.step += 1
+        self.channel.data_step += not transfer.in_pockets
         transfer.index += 1
         return DONE if transfer.index == transfer.steps else MOVED
 
@@ -145,8 +148,9 @@ cdef class ShmFabric(Fabric):
 
     cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef int size = len(ranks)
-        cdef int64_t mailbox_bytes = round_up(sizeof(Mailbox) + message_limit, 128)
-        cdef int64_t room = area_bytes(size, self.neighbours > self.cores, self.chunk_bytes)
+        cdef int64_t mailbox_bytes = round_up(sizeof(Mailbox) + message_limit, 128) + POCKET_BYTES
+        cdef bint is_crowded = self.neighbours > self.cores
+        cdef int64_t room = area_bytes(size, is_crowded, self.chunk_bytes)
         if is_pair and not self.chunk_bytes:  # a rank may have many
             room = area_bytes(size, False, 0)
         cdef int64_t area = doubled(room, self.doublings)
@@ -159,6 +163,7 @@ cdef class ShmFabric(Fabric):
         cdef int64_t offset = self.first_plot + load(&backend.plot.end) - bytes
         backend.mapping = Mapping(self.file.fileno(), offset, bytes)
         backend.usual_room = backend.transfer.room = room
+        backend.transfer.is_crowded = is_crowded
         backend.algorithms = ALGORITHMS if size > 2 else 1
         backend.ranks = ranks
         backend.rank = backend.channel.rank = ranks.index(self.rank)

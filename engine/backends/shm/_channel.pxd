@@ -4,11 +4,16 @@
 # all have, the slots of step t are free for step t + 2.
 #
 # A slot is a mailbox, for the step's number and a round's message, and an area, for tensor data.
+# A mailbox ends in a pocket, which stands in for the area when there are only a few bytes.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
 from engine.backends._sync cimport bell_ring, load, store
+
+
+cdef enum:
+    POCKET_BYTES = 128
 
 
 cdef struct Mailbox:  # the message follows, so a short one shares this cache line
@@ -20,6 +25,7 @@ cdef cppclass Channel:
     int rank
     int size
     uint64_t step
+    uint64_t data_step  # counts only the steps that use areas
     char* mailboxes
     int64_t mailbox_bytes
     char* areas
@@ -31,16 +37,16 @@ cdef inline Mailbox* mailbox(const Channel* channel, int rank) noexcept nogil:
     return <Mailbox*>(channel.mailboxes + (2 * rank + (channel.step & 1)) * channel.mailbox_bytes)
 
 
-cdef inline char* area_at(const Channel* channel, int rank, uint64_t step) noexcept nogil:
-    # Two ranks trade areas at each step, so each writes to cache lines that it has just read.
+cdef inline char* pocket(const Channel* channel, int rank) noexcept nogil:
+    return <char*>mailbox(channel, rank) + channel.mailbox_bytes - POCKET_BYTES
+
+
+cdef inline char* area_at(const Channel* channel, int rank, uint64_t data_step) noexcept nogil:
+    # Two ranks trade areas at each step with data, so each writes to cache lines that it has last read.
     # It follows that a rank must not read its own area after publishing it.
     if channel.size == 2:
-        return channel.areas + (rank ^ (step & 1)) * channel.area_bytes
-    return channel.areas + (2 * rank + (step & 1)) * channel.area_bytes
-
-
-cdef inline char* area(const Channel* channel, int rank) noexcept nogil:
-    return area_at(channel, rank, channel.step)
+        return channel.areas + (rank ^ (data_step & 1)) * channel.area_bytes
+    return channel.areas + (2 * rank + (data_step & 1)) * channel.area_bytes
 
 
 cdef inline bint has_published(const Channel* channel, int rank) noexcept nogil:

@@ -109,6 +109,7 @@ struct Vectorised {
     for (int64_t at = 0; at < end; at += kStep) {
       __builtin_prefetch(operands.spent + at + 1024, 1);
       __builtin_prefetch(operands.refill + at + 2048, 0, 2);
+      __builtin_prefetch(operands.target + at + 1024, 1);
       const Stored next = load_as<Stored>(operands.refill + at);
       store_as(operands.target + at, pair(lanes, first + at, second + at));
       store_as(operands.spent + at, next);
@@ -118,6 +119,8 @@ struct Vectorised {
   static void reduce_two(const Lanes lanes, const Operands operands, int64_t end) {
     const char *first = operands.sources[0], *second = operands.sources[1];
     for (int64_t at = 0; at < end; at += kStep) {
+      if (operands.spent) __builtin_prefetch(operands.spent + at + 1024, 1);
+      __builtin_prefetch(operands.target + at + 1024, 1);
       store_as(operands.target + at, pair(lanes, first + at, second + at));
     }
   }
