@@ -75,7 +75,7 @@ dist: everything
 pythons: $(PYTHONS)
 python-3.10 python-3.11: TORCH := 'pytorch=2.1.*=cpu*' 'numpy<2'
 python-3.10 python-3.11: LEFT_OUT := -k not(grad_scaler)  # it has none for the CPU
-python-3.12 python-3.13: TORCH := 'pytorch=*=cpu*'
+python-3.12 python-3.13: TORCH := 'pytorch=*=cpu_generic*'  # MKL's NumPy cannot load in the symbol check
 $(PYTHONS): python-%:
 	ci/setup-system
 	ci/setup dist

@@ -1,4 +1,5 @@
 import itertools
+import sys
 import warnings
 from contextlib import suppress
 
@@ -271,6 +272,8 @@ def gradients():
 
 def level(members):
     """Horovod names an unnamed call after its handle, so the members' next handles must be equal."""
+    if "engine" in sys.modules:  # whose handles are not consecutive, and name nothing
+        return
     name = f"level {members.process_set_id}"
     handle = hvd.allreduce_async(torch.zeros(1), name=name, process_set=members)
     hvd.synchronize(handle)
