@@ -71,7 +71,7 @@ dist: everything
 	ci/dist dist
 	ci/dist-check dist $(addsuffix /bin/python,.venv .venv/tensorflow .venv/mxnet-1)
 
-# A wheel for each Python, tried with conda-forge's PyTorch: the oldest that we support, or the newest.
+# A wheel for each Python, tried with conda-forge's PyTorch: the oldest that we support, or a recent one.
 pythons: $(PYTHONS)
 python-3.10 python-3.11: TORCH := 'pytorch=2.1.*=cpu*' 'numpy<2'
 python-3.10 python-3.11: LEFT_OUT := -k not(grad_scaler)  # it has none for the CPU
