@@ -12,7 +12,7 @@ WORKERS ?= $(shell echo $$(($$(nproc) < 8 ? $$(nproc) + 1 : 8)))
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # These have environments of their own. They run two at a time, the longest first.
 SUITES := $(addprefix suite-,tensorflow gpu-check jax mxnet-1 keras-on-torch ray)
-EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-extended mxnet-2 gpu-benchmarks)
+EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-extended keras-extended mxnet-2 gpu-benchmarks)
 # The demo reduces PyTorch's tensors on one host's CPUs, which takes about half of the compiled modules.
 NOT_FOR_DEMO := backends/(gloo|mpi|nccl|network)/|adapters/(mxnet|tensorflow)/|/xla/_(execution|handlers)|/_(simulation|tls)
 TWO_AT_A_TIME := --keep-going --no-print-directory --jobs=2 --output-sync
@@ -46,17 +46,21 @@ suite-extended:
 suite-mxnet-1 suite-mxnet-2: suite-%:
 	.venv/$*/bin/python -m pytest tests/on_mxnet
 suite-tensorflow:
-	.venv/tensorflow/bin/python -m pytest tests/on_tensorflow
+	.venv/tensorflow/bin/python -m pytest -m "not extended" tests/on_tensorflow
 suite-jax:
 	KERAS_BACKEND=jax .venv/jax/bin/python -m pytest -m "not extended" tests/on_jax tests/on_tensorflow/test_keras*.py
 suite-jax-extended:
 	.venv/jax/bin/python -m pytest -m extended tests/on_jax
 	.venv/jax-oldest/bin/python -m pytest tests/on_jax --ignore tests/on_jax/test_project.py
 suite-keras-on-torch:
-	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest tests/on_tensorflow/test_keras*.py
+	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest -m "not extended" tests/on_tensorflow/test_keras*.py
+suite-keras-extended:
+	.venv/tensorflow/bin/python -m pytest -m extended tests/on_tensorflow
+	KERAS_BACKEND=torch .venv/tensorflow/bin/python -m pytest -m extended tests/on_tensorflow/test_keras*.py
+	KERAS_BACKEND=jax .venv/jax/bin/python -m pytest -m extended tests/on_tensorflow/test_keras*.py
 suite-tensorflow-oldest:
 	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow \
-		--ignore tests/on_tensorflow/test_project.py --ignore tests/on_tensorflow/test_stalls.py
+		$(addprefix --ignore tests/on_tensorflow/test_,project.py stalls.py keras_sharding.py)
 suite-sanitized:
 	ci/sanitized-suites
 suite-gpu-check:  # the main suite has run the other stages' tests on the double
@@ -133,6 +137,8 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 		$$(printf -- '--peer-python %s ' $$(ls -d .venv/*mpi*/bin/python build/horovod/bin/python 2> /dev/null))
 	tests/support/only-loopback python benchmarks/launch.py
 	python benchmarks/c10d.py --samples 9
+	python benchmarks/sharding.py --samples 9
+	for ranks in 2 4 8; do python benchmarks/sharding.py --memory --ranks $$ranks || exit; done
 	python benchmarks/trainer.py
 	python benchmarks/replicas.py
 	python benchmarks/footprint.py

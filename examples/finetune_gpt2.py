@@ -3,7 +3,8 @@
     pip install transformers
     engine run -np 2 python examples/finetune_gpt2.py book.txt --checkpoint book.pt
 
-The batch is the same at any number of ranks, and so are the losses. Run it again to resume.
+The batch is the same at any number of ranks, and so are the losses. Run it again to resume, with or
+without --shard-state.
 """
 
 import argparse
@@ -25,6 +26,7 @@ parser.add_argument("--steps", type=int, default=100, help="in all, with those b
 parser.add_argument("--batch", type=int, default=8, help="passages in a step, over all ranks and passes")
 parser.add_argument("--passes", type=int, default=2, help="backward passes in a step")
 parser.add_argument("--length", type=int, default=128, help="tokens in a passage")
+parser.add_argument("--shard-state", action="store_true", help="keep 1/n of the optimizer's state on a rank")
 options = parser.parse_args()
 
 hvd.init()
@@ -55,16 +57,21 @@ if hvd.rank() == 0 and options.checkpoint and options.checkpoint.exists():
     first_step = saved["steps"]
 first_step = hvd.broadcast_object(first_step)
 optimizer = hvd.DistributedOptimizer(
-    optimizer, model.named_parameters(), backward_passes_per_step=options.passes
+    optimizer,
+    model.named_parameters(),
+    backward_passes_per_step=options.passes,
+    shard_state=options.shard_state,
 )
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 hvd.broadcast_optimizer_state(optimizer, root_rank=0)
 
 
 def save(steps: int) -> None:
-    """In one move, so that a crash leaves the last checkpoint whole."""
+    """All ranks call this. Rank 0 saves in one move, so that a crash leaves the last checkpoint whole."""
+    state = {"model": model.state_dict(), "optimizer": hvd.full_state_dict(optimizer, root_rank=0)}
+    if hvd.rank() != 0:
+        return
     draft = options.checkpoint.with_name(options.checkpoint.name + ".draft")
-    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save({"version": CHECKPOINT_VERSION, "steps": steps, **state}, draft)
     draft.replace(options.checkpoint)
 
@@ -78,13 +85,11 @@ for step in range(first_step + 1, options.steps + 1):
         loss = model(batch, labels=batch).loss / options.passes
         loss.backward()
         total += loss.detach()
-    optimizer.synchronize()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    with optimizer.skip_synchronize():
-        optimizer.step()
+    norm = optimizer.clip_grad_norm_(1.0)
+    optimizer.step()
 
     total = hvd.allreduce(total, name="loss")
     if hvd.rank() == 0:
         print(f"step {step}: loss {total:.5f}, gradient norm {norm:.3f}")
-        if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
-            save(step)
+    if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
+        save(step)

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import engine
+from engine.core.tensors._arrays import NUMPY_ARRAYS
+from engine.training.adapter import calls
 from support import reference
 from support.backends import job_on
+from support.gpu import arrays as gpu_arrays
 from support.reference import DTYPES, FLOATS, assert_same, ops_for, reduce, sample
 
 SHAPES = [(), (0,), (3, 0, 2), (1,), (7, 5), (13, 161)]
@@ -357,6 +360,37 @@ def test_reduce_of_many_chunks_to_each_root(job):
             assert (result is None) == (rank != root)
             if rank == root:
                 assert_same(result, reduce(arrays, engine.Average))
+
+
+def test_each_tensor_is_reduced_to_its_owner_and_broadcast_from_it(job):
+    """The first owners are even. Then one has nearly all, which takes a rooted collective for each."""
+
+    @job.run
+    def _(rank, size):
+        lengths = [0, 1, 7, 1300, 33, large(90_001), 5, 2100, 3]
+        dtypes = [np.float32, np.float16, np.float32, np.int16, np.float16, np.float32, *FLOATS[-3:]]
+        in_turn = [index % size for index in range(len(lengths))]
+        for owners, longest in [(in_turn, 1), (in_turn[::-1], 3), ([size - 1] * len(lengths), 1)]:
+            shapes = [(length * longest, 2) for length in lengths]
+            inputs = [
+                [sample(seed, *each) for seed in range(size)] for each in zip(shapes, dtypes, strict=True)
+            ]
+            means = [reduce(each, engine.Average) for each in inputs]
+            arrays = [relaid(each[rank], rank + index) for index, each in enumerate(inputs)]
+            by_owner("reduce_to_owners", arrays, owners, engine.Average, 1, 1)
+            for array, mean, given, owner in zip(arrays, means, inputs, owners, strict=True):
+                assert_same(array, mean if owner == rank else given[rank])
+            by_owner("broadcast_from_owners", arrays, owners)
+            for array, mean in zip(arrays, means, strict=True):
+                assert_same(array, mean)
+
+
+def by_owner(call, arrays, owners, *arguments):
+    sent = [gpu_arrays.asarray(each) for each in arrays] if "TESTS_ON_GPU" in os.environ else arrays
+    flags = calls.GROUPED | calls.IN_PLACE
+    getattr(calls, call)(NUMPY_ARRAYS, flags, sent, "by owner", engine.global_process_set, owners, *arguments)
+    for array, result in zip(arrays, sent, strict=True):
+        array[...] = result if result is array else result.get()
 
 
 def test_messages_round_a_ring(job):

@@ -47,7 +47,8 @@ def main():
     faults = Faults()
     hvd.init()
     body, head, adam = new_parts(hvd.rank())
-    adam = hvd.DistributedOptimizer(adam, body.named_parameters(), backward_passes_per_step=2)
+    options = {"backward_passes_per_step": 2, "shard_state": faults.plan["shard_state"]}
+    adam = hvd.DistributedOptimizer(adam, body.named_parameters(), **options)
     scheduler = torch.optim.lr_scheduler.StepLR(adam, 2, 0.9)
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES), seed=3)
     state = hvd.elastic.TorchState(
@@ -81,8 +82,9 @@ def main():
     say(weights=weights, history=state.history)
 
 
-def test_training_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path):
-    veteran, newcomer = replacing_rank_0(tmp_path, __file__, step=5, steps=12)
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_training_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path, shard_state):
+    veteran, newcomer = replacing_rank_0(tmp_path, __file__, step=5, steps=12, shard_state=shard_state)
     assert veteran == newcomer
     history = veteran["history"]
     assert [size for size, _ in itertools.groupby(len(batches) for _, batches in history)] == [2, 1, 2]
@@ -94,13 +96,16 @@ def test_training_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path):
         assert seen.total() <= SAMPLES + 1
 
 
-def test_the_last_commit_can_be_saved_when_the_job_is_over(tmp_path):
-    job = Job(tmp_path, "-np", 2, "--min-np", 2, program=__file__, faults=[["step", 3, 0, "SIGKILL"]])
+@pytest.mark.parametrize("shard_state", [pytest.param(False, marks=pytest.mark.extended), True])
+def test_the_last_commit_can_be_saved_when_the_job_is_over(tmp_path, shard_state):
+    plan = {"faults": [["step", 3, 0, "SIGKILL"]], "shard_state": shard_state}
+    job = Job(tmp_path, "-np", 2, "--min-np", 2, program=__file__, **plan)
     (survivor,) = job.finish(137)
     assert len(survivor["history"]) == 2
     body, adam, sampler = torch.load(tmp_path / "checkpoint")
     torch.testing.assert_close(list(body.values()), replayed(survivor["history"])[:2])
-    assert (adam["state"][0]["step"], sampler["processed_num"]) == (2, 2 * 2 * BATCH)
+    assert [each["step"] for each in adam["state"].values()] == [2, 2]
+    assert sampler["processed_num"] == 2 * 2 * BATCH
 
 
 def test_states_samplers_and_handlers(pair):

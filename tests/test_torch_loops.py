@@ -277,7 +277,8 @@ def test_the_fine_tuning_example_matches_one_process_across_a_resumption(tmp_pat
 
     checkpoint = tmp_path / "saved.pt"
     expected = losses([sys.executable], 3, "--passes", "1")
-    resumed = [loss for steps in (1, 3) for loss in losses(RUN, steps, "--checkpoint", checkpoint)]
+    runs = [1, "--shard-state"], [3]
+    resumed = [loss for run in runs for loss in losses(RUN, *run, "--checkpoint", checkpoint)]
     checkpoint.unlink()
     assert len(expected) == 3
     assert resumed == pytest.approx(expected, abs=1e-3)

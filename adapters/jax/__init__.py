@@ -1,12 +1,13 @@
 """Collectives on JAX's arrays and pytrees, eager or compiled: `import engine.jax as hvd`."""
 
-from typing import Any as _Any
-
 from engine.jax import _session
 from engine.jax import elastic as elastic
 from engine.jax._collectives import collectives as _functions
 from engine.jax._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.jax.compression import Compression as Compression
+from engine.jax.sharding._checkpoints import broadcast_parameters as broadcast_parameters
+from engine.jax.sharding._checkpoints import full_state_dict as full_state_dict
+from engine.jax.sharding._checkpoints import load_state_dict as load_state_dict
 from engine.training import adapter as _adapter
 from engine.training.adapter import *  # noqa: F403
 
@@ -23,10 +24,3 @@ allgather_object = _session.outside_jit(_adapter.allgather_object)
 broadcast_object = _session.outside_jit(_adapter.broadcast_object)
 join = _session.outside_jit(_adapter.join)
 remove_process_set = _session.outside_jit(_adapter.remove_process_set)
-
-
-def broadcast_parameters(
-    tree: _Any, root_rank: int, *, process_set: _adapter.ProcessSet = _adapter.global_process_set
-) -> _Any:
-    """Return the root rank's pytree, such as its parameters or its optimizer's state."""
-    return broadcast(tree, root_rank, name="#parameters", process_set=process_set)

@@ -219,14 +219,29 @@ class Collectives:
 collectives = Collectives(horovod_gradient=False)
 
 
-def reduce_gradients(tree: Any, name: str | None, op: int, options: adapter.Options) -> Any:
-    """Allreduce arrays that are not needed afterwards. Those of integer parameters have no values."""
-    values = jax.tree.map(
-        lambda each: None if getattr(each, "dtype", None) == jax.dtypes.float0 else each, tree
-    )
+def has_values(gradient: Any) -> bool:
+    """The gradient of an integer parameter has none."""
+    return bool(getattr(gradient, "dtype", None) != jax.dtypes.float0)
+
+
+def broadcast_from_owners(
+    arrays: list[Any], owners: Sequence[int], name: str | None, process_set: ProcessSet
+) -> list[Any]:
+    """The other ranks' arrays give only the shapes, and their memory."""
+    group = _Group(Kind.BROADCAST, arrays, name, process_set, root_rank=process_set.ranks[0])
+    return list(group.run(in_place=True, root_rank=0, owners=tuple(owners)))
+
+
+def reduce_gradients(
+    tree: Any, name: str | None, op: int, options: adapter.Options, owners: tuple[int, ...] = ()
+) -> Any:
+    """Allreduce arrays that are not needed afterwards, or reduce each that has values to its owner."""
+    values = jax.tree.map(lambda each: each if has_values(each) else None, tree)
     prescale, postscale = options.scale_factors
     how = {"op": op, "prescale": prescale, "postscale": postscale}
     group = _Group(Kind.ALLREDUCE, values, name, options.process_set, options.compression, **how)
     return jax.tree.map(
-        lambda own, reduced: own if reduced is None else reduced, tree, group.run(in_place=True)
+        lambda own, reduced: own if reduced is None else reduced,
+        tree,
+        group.run(in_place=True, owners=owners),
     )

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from engine.jax._collectives import collectives, reduce_gradients
 from engine.jax._library import jax, jnp
 from engine.jax._replicas import check_replicas
+from engine.jax.sharding._transformation import ShardedTransformation
 from engine.training import adapter
 from engine.training.adapter import (
     Adasum,
@@ -30,10 +32,12 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
     prefix: str | None = None,
+    shard_state: bool = False,
 ) -> Any:
     """Wrap an optax transformation, so that it updates by the gradients of all ranks.
 
-    The result is a transformation with the same state, unless `backward_passes_per_step` is above 1.
+    The result is a transformation with the same state, unless `backward_passes_per_step` is above 1. With
+    `shard_state`, each rank has the state of only some parameters, and computes only their updates.
     """
     import optax
 
@@ -41,31 +45,37 @@ def DistributedOptimizer(
     if not all(callable(getattr(transformation, each, None)) for each in ("init", "update")):
         raise TypeError(f"expected an optax transformation, such as optax.adam(1e-3), not {transformation!r}")
     inner = optax.with_extra_args_support(transformation)
-    step = _Step(inner.update, options)
+    step = _Step(inner, options)
     if options.passes == 1:
-        return optax.GradientTransformationExtraArgs(inner.init, step.update)
+        return optax.GradientTransformationExtraArgs(step.inner.init, step.update)
 
-    def init(params: Any) -> dict[str, Any]:
-        sums = jax.tree.map(jnp.zeros_like, params)
-        return {"passes": jnp.zeros((), jnp.int32), "sums": sums, "inner": inner.init(params)}
+    def init(params: Any) -> Any:
+        window = {"passes": jnp.zeros((), jnp.int32), "sums": jax.tree.map(jnp.zeros_like, params)}
+        state = step.inner.init(params)
+        return replace(state, window=window) if shard_state else window | {"inner": state}
 
-    return optax.GradientTransformationExtraArgs(init, step.accumulate)
+    return optax.GradientTransformationExtraArgs(
+        init, step.accumulate_sharded if shard_state else step.accumulate
+    )
 
 
 class _Step:
-    def __init__(self, update: Callable[..., Any], options: Options) -> None:
-        self._update, self._options = update, options
+    def __init__(self, inner: Any, options: Options) -> None:
+        self.inner = ShardedTransformation(inner, options) if options.shard_state else inner
+        self._options = options
         self._label = adapter.escape(options.prefix)
+        self._update: Callable[..., tuple[Any, Any]] = self.inner.update
+        if options.shard_state:
+            self._update = functools.partial(self._update, (self._name("gradients"), self._name("updates")))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         options = self._options
         if not adapter.is_member(options.process_set):
-            updates, state = self._update(updates, state, params, **extra)
-            return updates, state
+            return self._update(updates, state, params, **extra)
         if adapter.replica_check_interval():
             self._check_replicas(params)
         extra = extra and self._of_all_ranks(extra)
-        if options.op != Adasum:
+        if options.op != Adasum and not options.shard_state:
             updates = reduce_gradients(updates, self._name("gradients"), options.op, options)
         updates, state = self._update(updates, state, params, **extra)
         if options.op == Adasum:
@@ -90,6 +100,15 @@ class _Step:
 
         updates, state = jax.lax.cond(passes == count, last, earlier)
         return updates, state
+
+    def accumulate_sharded(
+        self, updates: Any, state: Any, params: Any = None, **extra: Any
+    ) -> tuple[Any, Any]:
+        self.inner.require_share(state)
+        updates, window = self.accumulate(
+            updates, state.window | {"inner": replace(state, window=None)}, params, **extra
+        )
+        return updates, replace(window.pop("inner"), window=window)
 
     def _name(self, key: str) -> str | None:
         return adapter.request_name(self._label, key) if self._label else None

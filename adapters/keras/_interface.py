@@ -25,7 +25,7 @@ def DistributedOptimizer(
     """A copy of the optimizer, which reduces gradients over the ranks before it applies them.
 
     `options` are `backward_passes_per_step`, `average_aggregated_gradients`, `process_set`,
-    `scale_local_gradients` and `prefix`.
+    `scale_local_gradients`, `prefix` and `shard_state`.
     """
     return distributed_copy(optimizer, adapter.Options.among(locals(), **options))
 
@@ -47,7 +47,7 @@ def PartialDistributedOptimizer(
 ) -> Any:
     """Like `DistributedOptimizer`, but the gradients of `local_layers` are not reduced."""
     distributed = distributed_copy(optimizer, adapter.Options.among(locals(), **options))
-    distributed._distribution.reducer.register_local_layers(local_layers)
+    distributed._distribution.register_local(layers=local_layers)
     return distributed
 
 

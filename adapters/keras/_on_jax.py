@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import keras
 
+from engine.jax import _collectives
 from engine.jax._collectives import Collectives, reduce_gradients
 from engine.jax._collectives import collectives as _exact
 from engine.jax._library import jax, jnp
@@ -32,6 +33,7 @@ collectives: Any = _HorovodCollectives(horovod_gradient=True)
 
 
 python_entry_point = outside_jit
+outside_graph = jax.ensure_compile_time_eval
 
 
 def entry_point(function: T) -> T:
@@ -60,9 +62,26 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 @outside_jit
 def broadcast_variables(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    variables = adapter.after_broadcasting_shares(variables, root_rank, process_set)
     values = _exact.broadcast([each.value for each in variables], root_rank, process_set=process_set)
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
+
+
+def broadcast_from_owners(
+    variables: list[Any], owners: tuple[int, ...], name: str, process_set: ProcessSet
+) -> None:
+    values = _collectives.broadcast_from_owners([each.value for each in variables], owners, name, process_set)
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def sum_over_ranks(tensor: Any, name: str, process_set: ProcessSet) -> Any:
+    return _exact.allreduce(tensor, name=name, op=Sum, process_set=process_set)
+
+
+def is_sparse(gradient: Any) -> bool:
+    return False  # it is made dense before it is reduced
 
 
 def before_first_step(model: Any, action: Callable[[], None]) -> None:
@@ -203,5 +222,5 @@ class OptimizerReducer(EagerReducer):
             _exact.allreduce(used.entries, name=name, op=Max, process_set=self.options.process_set)
         )
 
-    def _allreduce(self, gradients: list[Any], name: str, op: int) -> list[Any]:
-        return list(reduce_gradients(gradients, name, op, self.options))
+    def _allreduce(self, gradients: list[Any], name: str, op: int, owners: tuple[int, ...]) -> list[Any]:
+        return list(reduce_gradients(gradients, name, op, self.options, owners))

@@ -7,16 +7,18 @@ from typing import Any
 from engine.tensorflow import _collectives, _private, _state, _xla
 from engine.tensorflow._errors import entry_point
 from engine.tensorflow._library import tf
+from engine.tensorflow._operations import collective
 from engine.tensorflow._optimizer_reducer import OptimizerReducer
 from engine.tensorflow._values import unwrapped
 from engine.tensorflow.compression import Compression
-from engine.training.adapter import MomentOps, ProcessSet, Sum, allreduced_moments
+from engine.training.adapter import Kind, MomentOps, ProcessSet, Sum, allreduced_moments
 
 __all__ = ["Compression", "OptimizerReducer", "collectives", "entry_point", "is_exporting"]
 
 collectives = _collectives
 python_entry_point = entry_point  # for the engine's functions that run in Python, and add nothing to a graph
 executing_eagerly = tf.executing_eagerly
+outside_graph = tf.init_scope
 is_exporting = _private.is_saving
 xla_compiles_collectives = _xla.is_supported
 broadcast_global_variables = _state.broadcast_global_variables
@@ -39,6 +41,21 @@ def as_tensor(value: Any) -> Any:
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
     evaluated(_state.broadcast_variables(variables, root_rank, process_set, inplace=True))
+
+
+def broadcast_from_owners(
+    variables: list[Any], owners: tuple[int, ...], name: str, process_set: ProcessSet
+) -> None:
+    _state.overwrite(list(map(unwrapped, variables)), name, process_set, True, owners=owners)
+
+
+def sum_over_ranks(tensor: Any, name: str, process_set: ProcessSet) -> Any:
+    return collective(Kind.ALLREDUCE, [tensor], False, name, process_set, True, op=Sum)[0]
+
+
+def is_sparse(gradient: Any) -> bool:
+    """Whether a reduced gradient is one that every rank has got as slices."""
+    return isinstance(gradient, tf.IndexedSlices)
 
 
 def before_first_step(model: Any, action: Callable[[], None]) -> None:

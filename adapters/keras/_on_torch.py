@@ -7,8 +7,18 @@ import keras
 import torch
 
 from engine.torch._autograd import collectives
+from engine.torch._tensors import TENSORS
 from engine.torch.compression import Compression
-from engine.training.adapter import EagerReducer, MomentOps, Options, ProcessSet, Sum, allreduced_moments
+from engine.training.adapter import (
+    EagerReducer,
+    MomentOps,
+    Options,
+    ProcessSet,
+    Sum,
+    after_broadcasting_shares,
+    allreduced_moments,
+    calls,
+)
 
 __all__ = ["Compression", "collectives"]
 
@@ -20,6 +30,7 @@ def entry_point(function: T) -> T:
 
 
 python_entry_point = entry_point
+outside_graph = torch.no_grad
 
 
 def executing_eagerly() -> bool:
@@ -43,8 +54,24 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
-    tensors = {id(each): each.value.detach() for each in variables}
+    shared = after_broadcasting_shares(variables, root_rank, process_set)
+    tensors = {id(each): each.value.detach() for each in shared}
     collectives.grouped_broadcast_(list(tensors.values()), root_rank, process_set=process_set)
+
+
+def broadcast_from_owners(
+    variables: list[Any], owners: tuple[int, ...], name: str, process_set: ProcessSet
+) -> None:
+    tensors = [each.value.detach() for each in variables]
+    calls.broadcast_from_owners(TENSORS, calls.GROUPED | calls.IN_PLACE, tensors, name, process_set, owners)
+
+
+def sum_over_ranks(tensor: Any, name: str, process_set: ProcessSet) -> Any:
+    return collectives.allreduce(tensor, name=name, op=Sum, process_set=process_set)
+
+
+def is_sparse(gradient: Any) -> bool:
+    return False  # it is made dense before it is reduced
 
 
 def before_first_step(model: Any, action: Callable[[], None]) -> None:

@@ -14,7 +14,10 @@ from engine.keras import _private
 from engine.keras._copying import copy_of
 from engine.keras._library import BACKEND, IS_KERAS_3, backend, keras
 from engine.keras._private import is_optimizer
-from engine.training.adapter import Adasum, Options
+from engine.keras.sharding import _methods as sharding
+from engine.keras.sharding._slots import Slots
+from engine.keras.sharding._state import broadcast_slots
+from engine.training.adapter import Adasum, Options, refusals
 
 
 class Distribution:
@@ -23,7 +26,23 @@ class Distribution:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.reducer = backend.OptimizerReducer(options)
+        self.slots = Slots(self.reducer, broadcast_slots) if options.shard_state else None
         self.is_active = False  # if True, calls are nested ones from the optimizer or its loss scaler
+
+    def register_local(self, variables: Iterable[Any] = (), layers: Any = None) -> None:
+        for each in variables:
+            self.reducer.register_local(each)
+        if layers is not None:
+            self.reducer.register_local_layers(layers)
+        if self.slots is not None and not self.reducer.local_identities().isdisjoint(self.slots.owners):
+            raise ValueError("with shard_state=True, mark variables as local before the optimizer is built")
+
+    def applying(self, optimizer: Any, variables: list[Any], apply: Callable[..., Any]) -> Callable[..., Any]:
+        """Prepare a step, and return the function that takes its reduced gradients."""
+        if (slots := self.slots) is None:
+            return apply
+        sharding.begin_step(slots, optimizer)
+        return lambda reduced: apply(sharding.with_stand_ins(slots, optimizer, reduced, variables))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -59,6 +78,17 @@ def distribute(optimizer: Any, distribution: Distribution) -> None:
     _patch_loss_scalers()
     object.__setattr__(optimizer, "__class__", _subclass(optimizer, distribution.options))
     vars(optimizer)["_distribution"] = distribution
+    if distribution.slots is not None:
+        sharding.find_slots(distribution.slots, optimizer, _distribute_inner)
+
+
+def _distribute_inner(optimizer: Any) -> None:
+    """The optimizers inside a sharded one make the updates, so they must know the shares."""
+    for each in sharding.inner_optimizers(optimizer):
+        if distribution_of(each) is None:
+            distribute(each, optimizer._distribution)
+        elif distribution_of(each) is not optimizer._distribution:
+            raise ValueError("an optimizer inside the sharded one is distributed already")
 
 
 def distributed_copy(optimizer: Any, options: Options) -> Any:
@@ -82,7 +112,7 @@ def _subclass(optimizer: Any, options: Options) -> type:
 
     def register_local_var(self: Any, var: Any) -> None:
         """Mark the variable as local to each rank, so that its gradient is not reduced."""
-        self._distribution.reducer.register_local(var)
+        self._distribution.register_local([var])
 
     methods = _keras_3_methods(base) if IS_KERAS_3 else _keras_2_methods(base, optimizer)
     if hidden := sorted(methods.keys() & vars(optimizer).keys()):
@@ -97,6 +127,11 @@ def _subclass(optimizer: Any, options: Options) -> type:
         module = "keras.optimizers.legacy" if _private.is_legacy(optimizer) else "keras.optimizers"
     members = {"__init__": __init__, "__module__": module, "register_local_var": register_local_var}
     members |= {key: backend.entry_point(method) for key, method in methods.items()}
+    if options.shard_state:
+        if not IS_KERAS_3:
+            raise refusals.cannot_shard(name, "it is one of Keras 2's optimizers; use Keras 3")
+        sharding.require_suitable(optimizer)
+        members |= sharding.methods(base, _distribute_inner)
     return types.new_class(name, (base,), exec_body=lambda namespace: namespace.update(members))
 
 
@@ -105,7 +140,9 @@ def _step(optimizer: Any, gradients: Iterable[Any], variables: list[Any], apply:
     if distribution.is_active or not gradients:
         return apply(gradients)
     with distribution.active():
-        return distribution.reducer.apply(gradients, variables, apply)
+        return distribution.reducer.apply(
+            gradients, variables, distribution.applying(optimizer, variables, apply)
+        )
 
 
 def _keras_3_methods(base: Any) -> dict[str, Callable[..., Any]]:
@@ -130,7 +167,8 @@ def _keras_3_methods(base: Any) -> dict[str, Callable[..., Any]]:
         if BACKEND == "jax":
             state = list(trainable_variables), list(optimizer_variables)
             with distribution.active():
-                return distribution.reducer.apply_stateless(list(grads), variables, state, apply)
+                step = distribution.applying(self, variables, apply)
+                return distribution.reducer.apply_stateless(list(grads), variables, state, step)
         if distribution.options.op == Adasum:
             raise ValueError("stateless_apply cannot combine steps by Adasum; use apply")
         if distribution.options.passes > 1:

@@ -24,6 +24,13 @@ def is_legacy(optimizer: Any) -> bool:
     return not IS_KERAS_3 and isinstance(optimizer, keras.optimizers.legacy.Optimizer)
 
 
+def is_slot_of(slot: Any, variable: Any) -> bool:
+    """Whether the optimizer slot belongs to the variable. Keras names a slot after its variable."""
+    if IS_KERAS_3:
+        return bool(slot.name.startswith(f"{variable.path.replace('/', '_')}_"))
+    return f"/{variable.name.partition(':')[0]}/" in f"/{slot.name.partition(':')[0]}/"
+
+
 def is_optimizer(candidate: object) -> bool:
     return isinstance(candidate, keras.optimizers.Optimizer) or is_legacy(candidate)
 
@@ -81,6 +88,27 @@ def build(optimizer: Any, variables: list[Any]) -> None:
         find(getattr(optimizer, "inner_optimizer", optimizer), "_create_all_weights")(variables)
     else:
         optimizer.build(variables)
+
+
+def replace_value(variable: Any, value: Any) -> None:
+    """Give a Keras 3 variable a new tensor, which may have another shape."""
+    tensor, initialize = keras.ops.convert_to_tensor(value, variable.dtype), find(variable, "_initialize")
+    variable._value, variable._shape, variable._ndim = None, tuple(value.shape), value.ndim
+    initialize(tensor)
+
+
+UPDATE, DECAY = "_backend_update_step", "_apply_weight_decay"  # a Keras 3 optimizer's methods
+# A subclass that overrides one of these may look at all gradients together.
+SEE_ALL_GRADIENTS = "apply", "stateless_apply", "_backend_apply_gradients", "_clip_gradients"
+
+
+def variables_for_every_weight(optimizer: Any) -> list[Any]:
+    """The moving averages and gradient sums that Keras 3 itself updates, outside the optimizer's update."""
+    lists = (
+        vars(optimizer).get(name, ())
+        for name in ("_model_variables_moving_average", "_accumulated_gradients")
+    )
+    return [each for listed in lists for each in listed]
 
 
 def has_schedule(optimizer: Any) -> bool:

@@ -22,13 +22,6 @@ _UNBUILT, _ALL = "unbuilt", "all trainable weights"  # what an optimizer may be 
 _allgather_object = backend.entry_point(adapter.allgather_object)
 
 
-def _is_slot_of(slot: Any, variable: Any) -> bool:
-    """Whether the optimizer slot belongs to the variable. Keras names a slot after its variable."""
-    if IS_KERAS_3:
-        return bool(slot.name.startswith(f"{variable.path.replace('/', '_')}_"))
-    return f"/{variable.name.partition(':')[0]}/" in f"/{slot.name.partition(':')[0]}/"
-
-
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     """Gives every rank the root's weights and optimizer state, once.
 
@@ -147,7 +140,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             variables += [
                 slot
                 for slot in variables_of(optimizer)
-                if not any(_is_slot_of(slot, each) for each in self._local)
+                if not any(_private.is_slot_of(slot, each) for each in self._local)
             ]
         if not self._sent.issuperset(map(id, variables)):
             backend.broadcast_variables(variables, self.root_rank, self._process_set)

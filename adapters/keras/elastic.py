@@ -83,6 +83,18 @@ class KerasState(ObjectState):
             _private.build(optimizer, model.trainable_weights)  # a new rank needs slots to sync into
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
+    model: Any
+
+    def save(self) -> None:
+        if BACKEND == "jax" and isinstance(self.model, keras.Model):
+            self.model.jax_state_sync()  # a sharded optimizer's variables are read before the model's
+        super().save()
+
+    def _reload_shares(self) -> None:
+        super()._reload_shares()
+        if self._sharded_handlers() and isinstance(self.model, keras.Model):
+            self.model.train_function = None  # it was traced for the last share
+
     def _handler_for(self, value: Any) -> adapter.StateHandler | None:
         if not is_optimizer(value) and not isinstance(value, keras.layers.Layer):
             return None

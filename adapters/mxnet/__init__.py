@@ -15,6 +15,7 @@ from engine.mxnet._collectives import reducescatter as reducescatter
 from engine.mxnet._errors import raising_mxnet_errors as _raising_mxnet_errors
 from engine.mxnet._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.mxnet._parameters import broadcast_parameters as broadcast_parameters
+from engine.mxnet._sharding import full_state_dict as full_state_dict
 from engine.mxnet._trainer import DistributedTrainer as DistributedTrainer
 from engine.mxnet.compression import Compression as Compression
 from engine.training import adapter as _adapter

@@ -8,30 +8,47 @@ from typing import Any
 from engine.mxnet._collectives import allreduce_, grouped_allreduce_
 from engine.mxnet._errors import raising_mxnet_errors
 from engine.mxnet._library import mx
-from engine.mxnet._operations import overwrite
+from engine.mxnet._operations import in_place, overwrite
 from engine.training import adapter
-from engine.training.adapter import Compressor, NoneCompressor, Options, ProcessSet, ReplicaCheck
+from engine.training.adapter import Compressor, NoneCompressor, Options, ProcessSet, ReplicaCheck, calls
 
 
 def averaging_options(
-    process_set: ProcessSet, predivide: float, num_groups: int, compression: type[Compressor] = NoneCompressor
+    process_set: ProcessSet,
+    predivide: float,
+    num_groups: int,
+    compression: type[Compressor] = NoneCompressor,
+    shard_state: bool = False,
 ) -> Options:
     adapter.check_count("num_groups", num_groups, 0)
-    return Options(compression, predivide=predivide, groups=num_groups, process_set=process_set)
+    return Options(
+        compression, predivide=predivide, groups=num_groups, process_set=process_set, shard_state=shard_state
+    )
 
 
-def average(options: Options, gradients: Mapping[str, Any], name: Callable[[str, str], str]) -> None:
-    """Start averaging, and return at once. `name` makes a request's name from a key and a role."""
+def average(
+    options: Options,
+    gradients: Mapping[str, Any],
+    name: Callable[[str, str], str],
+    owners: Mapping[str, int] | None = None,
+) -> None:
+    """Start averaging, and return at once. `name` makes a request's name from a key and a role.
+
+    If the keys have owners, each gradient is averaged only there.
+    """
     keys, indices = list(gradients), range(len(gradients))
     assert isinstance(options.groups, int)
 
     def send(members: list[str], priority: int, arrays: list[Any]) -> Any:
-        arguments = priority, *options.scale_factors, options.process_set
-        if len(members) == 1:
-            return [allreduce_(arrays[0], None, name(members[0], ""), *arguments)]
         # Hash the keys, so that groups with different members do not match.
-        role = f"group {zlib.crc32(repr(members).encode()):08x}"
-        return grouped_allreduce_(arrays, None, name(members[0], role), *arguments)
+        role = f"group {zlib.crc32(repr(members).encode()):08x}" if len(members) > 1 else ""
+        request, factors = name(members[0], role), options.scale_factors
+        if owners is not None:
+            how = options.process_set, [owners[key] for key in members], adapter.Average, *factors
+            return in_place(calls.reduce_to_owners, calls.GROUPED, arrays, priority, request, *how)
+        if len(members) == 1:
+            return [allreduce_(arrays[0], None, request, priority, *factors, options.process_set)]
+        return grouped_allreduce_(arrays, None, request, priority, *factors, options.process_set)
 
     with mx.autograd.pause():
         for unit in (

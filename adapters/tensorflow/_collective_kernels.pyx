@@ -95,22 +95,25 @@ cdef bint read_inputs(Call* call, Run* run, int count) noexcept nogil:
 
 
 cdef bint read_arguments(Call* call, Run* run, Kernel* kernel, int count) noexcept nogil:
-    """The name, and the parameter: an alltoall's splits, or else the two scale factors."""
+    """The name, and the parameter: an alltoall's splits, or else two scale factors and any owners."""
     cdef void* name = hold_input(run, count)
     cdef void* parameter = NULL if name == NULL else hold_input(run, count + 1)
     if parameter == NULL:
         return False
-    if api.ndim(name) or call.head.kind != <int>ALLTOALL and api.bytes(parameter) != 2 * sizeof(double):
+    if api.ndim(name) or call.head.kind != <int>ALLTOALL and api.bytes(parameter) < 2 * sizeof(double):
         api.set_status(run.status, INVALID_ARGUMENT, "a collective takes one name and two scale factors")
         return False
     call.name.assign(api.string_data(api.data(name)), api.string_size(api.data(name)))
     cdef int64_t* splits = <int64_t*>api.data(parameter)
+    cdef size_t i
     if call.head.kind == <int>ALLTOALL:
         call.has_splits = not kernel.even
         call.splits.assign(splits, splits + api.bytes(parameter) // sizeof(int64_t))
     else:
         call.head.prescale = (<double*>api.data(parameter))[0] + 0.0  # so that -0.0 is 0.0
         call.head.postscale = (<double*>api.data(parameter))[1] + 0.0
+        for i in range(2, api.bytes(parameter) // sizeof(double)):
+            call.owners.push_back(<int64_t>(<double*>api.data(parameter))[i])
     return True
 
 

@@ -52,8 +52,9 @@ def reduce_all(
     op: int,
     prescale: float,
     postscale: float,
+    owners: tuple[int, ...] = (),
 ) -> list[Any]:
-    """Allreduce the dense tensors, and allgather the slices of the sparse ones."""
+    """Allreduce the dense tensors or reduce them to their owners, and allgather the slices of the others."""
     where = name, process_set, ignore_name_scope
     if _xla.is_compiling():  # XLA needs the shape of a result in advance
         tensors = list(map(as_dense, tensors))
@@ -62,7 +63,10 @@ def reduce_all(
         raise NotImplementedError("IndexedSlices take only op=Average or op=Sum; make them dense first")
     dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
     options = {"op": op, "prescale": prescale, "postscale": postscale}
-    reduced = iter(_compressed(compression, Kind.ALLREDUCE, dense, grouped, *where, **options))
+    owners = tuple(
+        owner for owner, each in zip(owners, tensors, strict=False) if not isinstance(each, tf.IndexedSlices)
+    )
+    reduced = iter(_compressed(compression, Kind.ALLREDUCE, dense, grouped, *where, owners=owners, **options))
     parts = [part for each in sparse for part in (each.values, each.indices)]
     gathered = iter(collective(Kind.ALLGATHER, parts, True, *where) if parts else ())
     return [

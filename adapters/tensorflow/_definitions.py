@@ -51,6 +51,7 @@ def _register() -> None:
     numbers = {dtype.as_datatype_enum: name for dtype, name in SUPPORTED.items()}
     _api.load(open_c_api(), VERSION < (2, 22), numbers)
     for kind, name in COLLECTIVES.items():
+        # The two scale factors may be followed by each tensor's owner.
         parameter = "splits: int64" if kind == Kind.ALLTOALL else "factors: float64"
         _native.register(
             name,

@@ -26,13 +26,15 @@ def collective(
     prescale: float = 1.0,
     postscale: float = 1.0,
     root_rank: int = 0,
+    owners: tuple[int, ...] = (),
     overwrites: bool = False,
     splits: Any = None,
     forward: _ordering.Forward | None = None,
 ) -> list[Any]:
     """Run a collective or add it to the graph, and return its results.
 
-    For a collective in `WITH_ROWS`, the table of received rows follows the results.
+    For a collective in `WITH_ROWS`, the table of received rows follows the results. `owners` gives each
+    tensor of an allreduce or a broadcast a root of its own, within the process set.
     """
     adapter.check_is_process_set(process_set)
     eager = tf.executing_eagerly()
@@ -44,8 +46,9 @@ def collective(
             outlines = [_outline(tensor) for tensor in tensors]
             checked_set = global_process_set if process_set.included() is False else process_set
         options: dict[str, Any] = {"op": op, "prescale": prescale, "postscale": postscale}
+        root = process_set.ranks[0] if owners else root_rank
         adapter.validate(
-            kind, grouped or not outlines, outlines, name, checked_set, root_rank=root_rank, **options
+            kind, grouped or not outlines, outlines, name, checked_set, root_rank=root, **options
         )
     except ValueError as error:
         raise invalid(str(error)) from None
@@ -59,7 +62,7 @@ def collective(
         name = _ordering.numbered_name(kind, process_set.process_set_id or 0, name, ignore_name_scope)
         if not process_set.included():
             raise _xla.refusal(f"{name}: XLA cannot compile a collective on a rank outside its process set")
-        fields = options | {"op": op or 0, "root_rank": root_rank, "grouped": grouped}
+        fields = options | {"op": op or 0, "root_rank": root_rank, "owners": owners, "grouped": grouped}
         call = XlaCall.within(process_set, kind, name, horovod_gradient=True, **fields)
         return [*_xla.run(call, tensors), *[None] * (kind in WITH_ROWS)]
 
@@ -75,7 +78,10 @@ def collective(
     constant = _eager_constant if eager else tf.constant
 
     if kind != Kind.ALLTOALL:
-        parameter = constant((float(prescale), float(postscale)), tf.float64)
+        parameter = constant((float(prescale), float(postscale), *owners), tf.float64)
+        if owners and not eager:
+            with tf.control_dependencies([_assert_same_position(process_set)]):
+                parameter = tf.identity(parameter)
     else:
         parameter = constant((), tf.int64) if splits is None else splits
     if eager:
@@ -95,6 +101,17 @@ def collective(
     # Only the gradient needs the span.
     attributes["spans"] = spans = int(not eager or _private.is_recording())
     return _run(COLLECTIVES[kind], count + spans, inputs, attributes, device=device)[:count]
+
+
+def _assert_same_position(process_set: ProcessSet) -> Any:
+    """A graph that was traced for this rank's share would update the wrong variables on another rank."""
+    traced = adapter.Position.within(process_set)
+    now = [
+        rank_info(each, process_set.process_set_id or 0)
+        for each in (_definitions.POSITION, _definitions.SIZE)
+    ]
+    message = f"this function holds a sharded step that was traced for {traced}; make a new tf.function of it"
+    return _private.unordered_assertion(tf.reduce_all(tf.equal(now, list(traced))), tf.constant(message))
 
 
 def join() -> Any:

@@ -69,12 +69,17 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     *,
     prefix: str | None = None,
+    shard_state: bool = False,
 ) -> Any:
     """An optimizer like the given one, which reduces gradients over the ranks before it applies them."""
     options = adapter.Options.among(locals())
     if isinstance(optimizer, _DistributedOptimizer):
         raise ValueError("the optimizer is distributed already")
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        if shard_state:
+            raise adapter.refusals.cannot_shard(
+                type(optimizer).__name__, "it is one of tf.compat.v1's optimizers; use one of Keras 3's"
+            )
         return _DistributedOptimizer(optimizer, name, use_locking, options)
     from engine.keras._optimizer import distributed_copy  # imported late, since Keras is optional
 

@@ -87,10 +87,10 @@ class TensorFlowReducer(adapter.Reducer):
         (result,) = collective(Kind.ALLREDUCE, [used.entries], False, name, process_set, True, op=adapter.Max)
         return result.numpy() if tf.executing_eagerly() else result
 
-    def _allreduce(self, gradients: list[Any], name: str, op: int) -> list[Any]:
+    def _allreduce(self, gradients: list[Any], name: str, op: int, owners: tuple[int, ...]) -> list[Any]:
         options = self.options
         how = options.compression, op, *options.scale_factors
-        return reduce_all(gradients, len(gradients) > 1, name, options.process_set, True, *how)
+        return reduce_all(gradients, len(gradients) > 1, name, options.process_set, True, *how, owners)
 
     def _reduce_entries(
         self, entries: list[adapter.Entry], op: int, role: str
@@ -110,7 +110,7 @@ class TensorFlowReducer(adapter.Reducer):
             tensors = [
                 self._in_form(each.gradient, each.variable, self._form(each.gradient)) for each in unit
             ]
-            name = self._name(unit[0].key, (role + "group" * (len(unit) > 1)).strip())
+            name = self.name(unit[0].key, (role + "group" * (len(unit) > 1)).strip())
             with tf.control_dependencies([agreed]):
-                results += zip(unit, self._allreduce(tensors, name, op), strict=True)
+                results += self._send(unit, tensors, name, op)
         return results

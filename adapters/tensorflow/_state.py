@@ -27,18 +27,26 @@ def _can_alias(variable: Any) -> bool:
 def _broadcast(
     variables: Iterable[Any], root_rank: int, name: str | None, process_set: ProcessSet, in_place: bool
 ) -> list[Any]:
-    given = [unwrapped(each) for each in tensor_list(variables)]
+    listed = tensor_list(variables)
+    given = [unwrapped(each) for each in listed]
     if wrong := [each for each in given if not isinstance(each, tf.Variable)]:
         raise TypeError(f"expected variables, not {type(wrong[0]).__name__}")
-    distinct = list({id(each): each for each in given}.values())
-    in_place = in_place and not is_compiling() and all(map(_can_alias, distinct))
-    values = [alias(each) for each in distinct] if in_place else distinct
-    results = collective(
-        Kind.BROADCAST, values, True, name, process_set, True, root_rank=root_rank, overwrites=in_place
-    )
+    shared = map(unwrapped, adapter.after_broadcasting_shares(listed, root_rank, process_set))
+    distinct = list({id(each): each for each in shared}.values())
+    results = overwrite(distinct, name, process_set, in_place, root_rank=root_rank)
+    assigned = dict(zip(map(id, distinct), results, strict=True))
+    return [assigned.get(id(each), each) for each in given]
+
+
+def overwrite(
+    variables: list[Any], name: str | None, process_set: ProcessSet, in_place: bool, **roots: Any
+) -> list[Any]:
+    """Broadcast distinct variables from `root_rank` or from their `owners`, and return the assignments."""
+    in_place = in_place and not is_compiling() and all(map(_can_alias, variables))
+    values = [alias(each) for each in variables] if in_place else variables
+    results = collective(Kind.BROADCAST, values, True, name, process_set, True, overwrites=in_place, **roots)
     # After an in-place broadcast this copies nothing, but it tells TensorFlow when the value is ready.
-    assigned = {id(each): each.assign(result) for each, result in zip(distinct, results, strict=True)}
-    return [assigned[id(each)] for each in given]
+    return [each.assign(result) for each, result in zip(variables, results, strict=True)]
 
 
 @entry_point
@@ -61,7 +69,11 @@ def broadcast_variables(
 ) -> Any:
     """Overwrite variables with the root's values. In a graph, return the operation that does so."""
     assigned = _broadcast(variables, root_rank, None, process_set, inplace)
-    return None if tf.executing_eagerly() else tf.group(*(each.op for each in assigned))
+    return (
+        None
+        if tf.executing_eagerly()
+        else tf.group(*filter(None, (getattr(each, "op", None) for each in assigned)))
+    )
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

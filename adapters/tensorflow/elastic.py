@@ -59,6 +59,11 @@ class TensorFlowState(ObjectState):
 
     def _handler_for(self, value: Any) -> adapter.StateHandler | None:
         parts = tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]
+        if any(map(adapter.share_holding, parts)):
+            raise ValueError(
+                "some of the variables are shares of a sharded optimizer's state; give the state the "
+                "optimizer itself, as in TensorFlowState(model.variables, optimizer=optimizer)"
+            )
         return _Handler(value, self.session) if parts and all(map(is_variable, parts)) else None
 
 

@@ -12,6 +12,7 @@ from engine.torch._state import broadcast_optimizer_state as broadcast_optimizer
 from engine.torch._state import broadcast_parameters as broadcast_parameters
 from engine.torch._tensors import TENSORS as _TENSORS
 from engine.torch.compression import Compression as Compression
+from engine.torch.sharding._state import full_state_dict as full_state_dict
 from engine.training.adapter import *  # noqa: F403
 from engine.training.adapter import RootedCollectives as _RootedCollectives
 

@@ -23,6 +23,8 @@ class ParameterRecord:
         self.guard = GradientGuard(parameter)
         self.is_counted = False  # whether it has an unreduced gradient from a pass outside no_sync()
         self.sent: torch.Tensor | None = None  # the gradient that was sent, until its window closes
+        # An averaged gradient that no other rank has, and the number of ranks. See shard_state.
+        self.owned: tuple[weakref.ref[torch.Tensor], int] | None = None
 
 
 # The key is id(parameter). A record keeps its parameter alive, so no id here is stale.

@@ -125,7 +125,16 @@ class Reducer(ParameterTable):
             for record, grad in self._sums.items()
             if record.parameter.grad is grad() and self in record.reducers and not is_cleared(grad())
         }
+        self._resume_owned_gradients()
         self._is_in_pass = True
+
+    def _resume_owned_gradients(self) -> None:
+        """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""
+        for record in self._records:
+            if record.owned is not None:
+                (reference, ranks), record.owned = record.owned, None
+                if (grad := reference()) is not None and grad is record.parameter.grad:
+                    grad.detach().mul_(ranks)
 
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         self.passes_seen += 1
@@ -193,6 +202,7 @@ class Reducer(ParameterTable):
         self.stop_guards()
         has_changed = bool(self.refresh()) or self._has_spare_keys
         guard_error = self._take_guard_error(is_wanted=True)
+        self._resume_owned_gradients()
         try:
             self.tracker.finish(self, outcome)
         finally:
@@ -326,4 +336,7 @@ class Reducer(ParameterTable):
         for parameter in parameters.values():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-        return DenseTransfer(name, parameters, self.options)
+        return DenseTransfer(name, parameters, self.options, self._owners_of(parameters))
+
+    def _owners_of(self, indices: Iterable[int]) -> list[int] | None:
+        return None

@@ -16,14 +16,15 @@ import torch
 def patch_grad_scaler() -> None:
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     for name in ("unscale_", "step"):
-        setattr(scaler, name, _after_reducing(getattr(scaler, name)))
+        setattr(scaler, name, _after_reducing(getattr(scaler, name), name == "step"))
 
 
-def _after_reducing(method: Callable[..., Any]) -> Callable[..., Any]:
+def _after_reducing(method: Callable[..., Any], steps: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(optimizer, "_before_unscaling") and "closure" not in kwargs and not args:
-            optimizer._before_unscaling()
-        return method(self, optimizer, *args, **kwargs)
+        if not hasattr(optimizer, "_unscaling") or "closure" in kwargs or args:
+            return method(self, optimizer, *args, **kwargs)
+        with optimizer._unscaling(steps):
+            return method(self, optimizer, **kwargs)
 
     return wrapper

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from engine.torch._autograd import collectives
+from engine.torch._loading import load_exactly
 from engine.training import adapter
 from engine.training.adapter import MismatchError, ProcessSet, calls, global_process_set, rank
 
@@ -36,6 +37,7 @@ class _Placeholder:
     """Stands for a tensor in a pickled state, whose data goes through the engine."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # a fused optimizer takes its state to have its parameter's
     dtype: torch.dtype
     device: int  # an index into the optimizer's devices, since each rank has GPUs of its own
 
@@ -66,11 +68,17 @@ def broadcast_optimizer_state(
         if tensor.layout is not torch.strided:
             return tensor.cpu()  # otherwise unpickling would put it on the root's GPU
         tensors.append(tensor.detach() if tensor.device in devices else tensor.detach().cpu())
-        return _Placeholder(tuple(tensor.shape), tensor.dtype, devices.index(tensors[-1].device))
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return _Placeholder(tuple(tensor.shape), strides, tensor.dtype, devices.index(tensors[-1].device))
 
     def make_room(placeholder: _Placeholder) -> torch.Tensor:
         tensors.append(
-            torch.empty(placeholder.shape, dtype=placeholder.dtype, device=devices[placeholder.device])
+            torch.empty_strided(
+                placeholder.shape,
+                placeholder.strides,
+                dtype=placeholder.dtype,
+                device=devices[placeholder.device],
+            )
         )
         return tensors[-1]
 
@@ -83,46 +91,11 @@ def broadcast_optimizer_state(
             f"of rank {root_rank} in number or in shapes, or in their devices"
         )
 
+    if shards := adapter.sharded_state_of(optimizer):
+        return shards.broadcast(root_rank, process_set)
     outline = _replace(optimizer.state_dict(), torch.Tensor, set_aside) if is_root else None
     outline = adapter.broadcast_object(outline, root_rank, "#optimizer", process_set)
     state = None if is_root else _replace(outline, _Placeholder, make_room)
     collectives.grouped_broadcast_(tensors, root_rank, "#optimizer", process_set)
     if state is not None:
         load_exactly(optimizer, state)
-
-
-def load_exactly(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """Load a state without casting it. The optimizer takes over the state's tensors."""
-    load_in_place(optimizer, lambda: optimizer.load_state_dict(state))
-    _undo_casts(optimizer, state)
-
-
-def load_in_place(optimizer: torch.optim.Optimizer, load: Callable[[], None]) -> None:
-    """Load a state into the containers that the optimizer already has.
-
-    A wrapped optimizer shares them with its wrapper, and a scheduler may hold either.
-    """
-    groups, state = optimizer.param_groups, optimizer.state
-    load()
-    for old, new in zip(groups, optimizer.param_groups, strict=True):
-        if old is not new:
-            old.clear()
-            old.update(new)
-    if state is not optimizer.state:
-        state.clear()
-        state.update(optimizer.state)
-    loaded = optimizer.param_groups
-    # Loading may have passed the new groups to a nested optimizer as well.
-    for each in (optimizer, *vars(optimizer).values()):
-        if isinstance(each, torch.optim.Optimizer) and each.param_groups is loaded:
-            each.param_groups = groups
-    optimizer.state = state
-
-
-def _undo_casts(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:
-    """Undo the cast to each parameter's dtype that loading makes, so that the state equals the root's."""
-    for group, saved in zip(optimizer.param_groups, loaded["param_groups"], strict=True):
-        for parameter, number in zip(group["params"], saved["params"], strict=True):
-            for key, value in loaded["state"].get(number, {}).items():
-                if isinstance(value, torch.Tensor):
-                    optimizer.state[parameter][key] = value.to(optimizer.state[parameter][key].device)

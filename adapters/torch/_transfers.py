@@ -1,6 +1,6 @@
 """The reductions of gradients that are in flight."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from engine.torch._aliasing import fills_its_storage, owns_its_memory, reserve
 from engine.torch._autograd import collectives
 from engine.torch._sparse import sparse_allreduce_async
+from engine.torch._tensors import TENSORS
 from engine.torch._unreduced import changed_error
-from engine.training.adapter import DENSE, Compressor, Options, Transfer, synchronize
+from engine.training.adapter import DENSE, Compressor, Options, Transfer, calls, synchronize
 
 
 class _Member:
@@ -38,14 +39,31 @@ class _Member:
 
 
 class DenseTransfer:
-    """Reduces a gradient or a group of them, in place if that is safe and otherwise in a copy."""
+    """Reduces a gradient or a group of them, in place if that is safe and otherwise in a copy.
 
-    def __init__(self, name: str, parameters: dict[int, torch.Tensor], options: Options) -> None:
+    If the gradients have owners, each is reduced only there, and is meaningless on the other ranks.
+    """
+
+    def __init__(
+        self, name: str, parameters: dict[int, torch.Tensor], options: Options, owners: list[int] | None
+    ) -> None:
         self._name = name
         self._compression = options.compression
         self._members = [_Member(index, each, options.compression) for index, each in parameters.items()]
+        self._elsewhere: Container[int] = ()
         start: Callable[..., int] = collectives.grouped_allreduce_async_
         sent: Any = [member.sent for member in self._members]
+        if owners is not None:
+            rank, flags = options.process_set.rank(), calls.ASYNC | calls.IN_PLACE
+            self._elsewhere = {
+                index for index, owner in zip(parameters, owners, strict=True) if owner != rank
+            }
+            flags, sent, to = (
+                (flags | calls.GROUPED, sent, owners) if len(sent) > 1 else (flags, *sent, *owners)
+            )
+            how = to, options.op, *options.scale_factors
+            self._handle = calls.reduce_to_owners(TENSORS, flags, sent, name, options.process_set, *how)
+            return
         if len(sent) == 1:
             start, sent = collectives.allreduce_async_, sent[0]
         self._handle = start(sent, None, name, options.op, *options.scale_factors, options.process_set)
@@ -57,7 +75,7 @@ class DenseTransfer:
         for member in self._members:
             if member.was_changed():
                 raise changed_error(self._name)
-            if not forms[member.index]:
+            if not forms[member.index] or (member.index in self._elsewhere and member.grad is not None):
                 continue
             result = self._compression.decompress(member.sent, member.context)
             if member.grad is None:

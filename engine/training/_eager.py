@@ -1,11 +1,14 @@
 """A distributed optimizer's step, for a framework that hands over all gradients together and has no graph."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from engine.core.calls import _calls
 from engine.core.session._runtime import watch_restarts
 from engine.training._collectives import Collectives
+from engine.training._compression import with_compression
 from engine.training._options import Options
 from engine.training._reducer import Reducer
 from engine.training._replicas import ReplicaCheck, replica_check_interval
@@ -76,8 +79,12 @@ class EagerReducer(Reducer):
     def _divided(self, gradient: Any) -> Any:
         return gradient / self.options.process_set.size()
 
-    def _allreduce(self, gradients: list[Any], name: str, op: int) -> list[Any]:
+    def _allreduce(self, gradients: list[Any], name: str, op: int, owners: tuple[int, ...]) -> list[Any]:
         options = self.options
+        if owners:
+            arguments = name, options.process_set, owners, op, *options.scale_factors
+            send = functools.partial(_calls.reduce_to_owners, self._collectives._arrays, _calls.GROUPED)
+            return with_compression(options.compression, gradients, lambda sent: send(sent, *arguments))
         return self._collectives.grouped_allreduce(
             gradients, None, name, options.compression, op, *options.scale_factors, options.process_set
         )

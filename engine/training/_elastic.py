@@ -28,7 +28,8 @@ def run(func: Callable[..., R]) -> Callable[..., R]:
     def wrapper(state: State, *args: Any, **kwargs: Any) -> R:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic State, not {type(state).__name__}")
-        state._save_commit()  # the state may have changed since its creation, as by loading a checkpoint
+        # The state may have changed since its creation, as by loading a checkpoint.
+        state._save_commit(is_alone=True)
         must_reset = must_restore = skip_sync = False
         while True:
             try:
@@ -59,9 +60,11 @@ def _reset(state: State, must_restore: bool) -> None:
     except JobIsOver:
         if must_restore:
             state.restore()
+        state._reload_shares()
         raise
     if must_restore:  # restore only now, since an operation could still be writing before the restart
         state.restore()
+    state._reload_shares()
     state.on_reset()
 
 

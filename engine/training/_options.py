@@ -32,6 +32,7 @@ class Options:
     prefix: str | None = None
     passes: int = 1
     average_passes: bool = False
+    shard_state: bool = False
     scale_factors: tuple[float, float] = field(init=False)  # an allreduce's prescale and postscale
 
     def __post_init__(self) -> None:
@@ -43,6 +44,11 @@ class Options:
             raise ValueError(f"gradient_predivide_factor must be above 0 and finite, not {self.predivide!r}")
         if self.predivide != 1 and self.op != Average:
             raise ValueError("gradient_predivide_factor needs op=Average")
+        if self.shard_state not in (False, True):
+            raise TypeError(f"shard_state must be True or False, not {self.shard_state!r}")
+        if self.shard_state and self.op not in (Average, Sum):
+            name = next(name for name, op in self.OPS.items() if op == self.op)
+            raise ValueError(f"shard_state=True needs op=Average or op=Sum, not op={name}")
         check_passes(self.passes)
         if not (hasattr(self.compression, "compress") and hasattr(self.compression, "decompress")):
             raise TypeError(
@@ -71,6 +77,7 @@ class Options:
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
         prefix: str | None = None,
+        shard_state: bool = False,
     ) -> "Options":
         """Take the arguments under the names that Horovod gives them."""
         if num_groups:
@@ -86,6 +93,7 @@ class Options:
             prefix=prefix,
             passes=backward_passes_per_step,
             average_passes=average_aggregated_gradients,
+            shard_state=shard_state,
         )
 
     @classmethod

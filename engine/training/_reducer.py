@@ -17,6 +17,7 @@ from engine.training._arguments import WrongKindError, is_member
 from engine.training._naming import Namespace, renumbered_paths
 from engine.training._options import Options, split_evenly
 from engine.training._used_parameters import ABSENT, DENSE, LARGEST_ENTRY, SPARSE, UsedParameterMap
+from engine.training.sharding._owners import Owners
 from engine.training.xla._calls import agreement_descriptor
 
 _BUCKET_BYTES = 4 << 20  # each operation of a graph costs two hand-offs between threads
@@ -75,8 +76,9 @@ class Reducer(VariableAccess):
         if name is None:
             self._namespace = Namespace(options.prefix, options.process_set)
             name = self._namespace.name
-        self._name = name
+        self.name = name
         self.label = name("", "")
+        self.owners: Owners | None = None  # if set, a dense gradient is reduced only on its owner
         self._local: dict[int, Any] = {}
         self._local_layers: Any = None
         self._claimed: set[tuple[str, int]] = set()
@@ -161,11 +163,15 @@ class Reducer(VariableAccess):
         _, forms, _ = used.maxima(reduced)
         present = [(entry, form) for entry, form in zip(entries, forms, strict=True) if form != ABSENT]
         tensors = [self._in_form(entry.gradient, entry.variable, form) for entry, form in present]
-        results = self._allreduce(tensors, self._name("gradients", f"{role}all"), op) if tensors else []
-        return [(entry, result) for (entry, _), result in zip(present, results, strict=True)]
+        return self._send([entry for entry, _ in present], tensors, self.name("gradients", f"{role}all"), op)
+
+    def _send(self, entries: list[Entry], tensors: list[Any], name: str, op: int) -> list[tuple[Entry, Any]]:
+        found = [(self.owners or {}).get(self.identity(entry.variable), -1) for entry in entries]
+        results = self._allreduce(tensors, name, op, () if -1 in found else tuple(found)) if tensors else []
+        return list(zip(entries, results, strict=True))
 
     def _map_name(self, role: str) -> str:
-        return self._name("gradients", role + UsedParameterMap.ROLE)
+        return self.name("gradients", role + UsedParameterMap.ROLE)
 
     def _reduce_in_xla(
         self, entries: list[Entry], op: int, role: str, require: Callable[[bytes], object]
@@ -180,8 +186,7 @@ class Reducer(VariableAccess):
         paths = [self.path(entry.variable) for entry in entries]
         require(agreement_descriptor(used, self._map_name(role), self.options.process_set, paths))
         tensors = [self._in_form(entry.gradient, entry.variable, DENSE) for entry in present]
-        results = self._allreduce(tensors, self._name("gradients", f"{role}all"), op) if tensors else []
-        return list(zip(present, results, strict=True))
+        return self._send(present, tensors, self.name("gradients", f"{role}all"), op)
 
     def _used_map(
         self, entries: list[Entry], units: list[list[Entry]] | None = None, in_xla: bool = False
@@ -246,4 +251,5 @@ class Reducer(VariableAccess):
         """The gradient divided by the size of the process set."""
 
     @abstractmethod
-    def _allreduce(self, gradients: list[Any], name: str, op: int) -> list[Any]: ...
+    def _allreduce(self, gradients: list[Any], name: str, op: int, owners: tuple[int, ...]) -> list[Any]:
+        """If there are owners, each result need be right only on its owner."""

@@ -10,7 +10,10 @@ import numpy
 from engine.core.calls import _reduce_ops
 from engine.core.session import _ranks, _runtime, _synchronization
 from engine.training._collectives import numpy_collectives as _collectives
+from engine.training._handlers import StateHandler
 from engine.training._objects import broadcast_object
+from engine.training.sharding._elastic import ShardedHandler
+from engine.training.sharding._state import sharded_state_of
 
 _REMOVED, _ADDED = 1, 2  # Horovod's flags for a change of hosts
 
@@ -33,6 +36,8 @@ class State:
 
     Rank 0 always has the newest commit.
     """
+
+    _is_alone = False  # whether the other ranks may be elsewhere, so that `save` must not communicate
 
     def __init__(
         self, bcast_object: Callable[..., Any] | None = None, get_rank: Callable[[], int] | None = None
@@ -90,101 +95,17 @@ class State:
         """Raise if anything that a save would copy comes from an operation that has failed."""
         _synchronization.check_results()
 
-    def _save_commit(self) -> None:
-        self.save()
+    def _reload_shares(self) -> None:
+        """Take this rank's new share of sharded state from the commit, which is current at any reset."""
+
+    def _save_commit(self, is_alone: bool = False) -> None:
+        self._is_alone = is_alone
+        try:
+            self.save()
+        finally:
+            self._is_alone = False
         if (elastic := _runtime.elastic()) is not None:
             elastic.member.count_commit()
-
-
-class StateHandler:
-    """Saves, restores and syncs one value in place."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def save(self) -> None:
-        raise NotImplementedError(f"{type(self).__name__} must define save()")
-
-    def restore(self) -> None:
-        raise NotImplementedError(f"{type(self).__name__} must define restore()")
-
-    def sync(self) -> None:
-        raise NotImplementedError(f"{type(self).__name__} must define sync()")
-
-    def set_value(self, value: Any) -> None:
-        self.value = value
-        self.save()
-
-
-class SnapshotHandler(StateHandler):
-    """Handles a value whose contents can be copied out, and put back on any rank."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self.save()
-
-    def save(self) -> None:
-        self._saved = self._take()
-
-    def restore(self) -> None:
-        self._put(self._saved)
-
-    def sync(self) -> None:
-        is_root = _ranks.rank() == 0
-        snapshot = broadcast_object(self._take() if is_root else None, 0, "#elastic/snapshot")
-        if not is_root:
-            self._put(snapshot)
-
-    def _take(self) -> Any:
-        """Return a copy of the contents, which can be pickled."""
-        raise NotImplementedError
-
-    def _put(self, snapshot: Any) -> None:
-        """Put the contents back. The value must then share no memory with the snapshot."""
-        raise NotImplementedError
-
-
-class VariablesHandler(SnapshotHandler):
-    """Handles a value that holds variables, which can be read and written as NumPy arrays."""
-
-    def _take(self) -> list[Any]:
-        # Here and in `_put`, the arrays are copied because a framework may share its memory with them.
-        return list(map(numpy.array, self._read(self._variables())))
-
-    def _put(self, snapshot: list[Any]) -> None:
-        variables = self._variables()
-        own, given = ([tuple(each.shape) for each in listed] for listed in (variables, snapshot))
-        if own != given:
-            raise ValueError(
-                f"the state's {type(self.value).__name__} has variables of the shapes {own}, but the commit "
-                f"has {given}; make all variables, on every rank alike, before the state"
-            )
-        self._write(variables, list(map(numpy.array, snapshot)))
-
-    def _variables(self) -> list[Any]:
-        """The variables, in the same order on every rank."""
-        raise NotImplementedError
-
-    def _read(self, variables: list[Any]) -> list[Any]:
-        return [each.numpy() for each in variables]
-
-    def _write(self, variables: list[Any], values: list[Any]) -> None:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
-
-
-class StateDictHandler(SnapshotHandler):
-    """Handles an object with `state_dict()` and `load_state_dict()`, which is restored in place."""
-
-    @staticmethod
-    def fits(value: Any) -> bool:
-        return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-    def _take(self) -> Any:
-        return copy.deepcopy(self.value.state_dict())
-
-    def _put(self, snapshot: Any) -> None:
-        self.value.load_state_dict(copy.deepcopy(snapshot))
 
 
 def _copied(name: str, value: Any) -> Any:
@@ -216,11 +137,16 @@ class ObjectState(State):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
+            if isinstance(self._handlers[name], ShardedHandler) or sharded_state_of(value):
+                del self._handlers[name]
+                return self._track(name, value)
             self._handlers[name].set_value(value)
         super().__setattr__(name, value)
 
     def save(self) -> None:
-        values = {name: _copied(name, getattr(self, name)) for name in self._saved_state}
+        for sharded in () if self._is_alone else self._sharded_handlers():
+            sharded.gather()
+        values = {name: self._to_commit(name, getattr(self, name)) for name in self._saved_state}
         for handler in self._handlers.values():
             handler.save()
         self._saved_state = values
@@ -229,12 +155,12 @@ class ObjectState(State):
         for handler in self._handlers.values():
             handler.restore()
         for name, value in self._saved_state.items():
-            setattr(self, name, _copied(name, value))
+            setattr(self, name, self._from_commit(name, value))
 
     def sync(self) -> None:
         for handler in self._handlers.values():
             handler.sync()
-        values = self._bcast_object({name: getattr(self, name) for name in self._saved_state})
+        values = self._of_rank_0({name: getattr(self, name) for name in self._saved_state})
         for name, value in values.items():
             setattr(self, name, value)
         self._saved_state = dict.fromkeys(values)
@@ -243,11 +169,28 @@ class ObjectState(State):
     def _handler_for(self, value: Any) -> StateHandler | None:
         return None
 
+    def _reload_shares(self) -> None:
+        for handler in self._sharded_handlers():
+            handler.restore()
+
+    def _sharded_handlers(self) -> list[ShardedHandler]:
+        return [each for each in self._handlers.values() if isinstance(each, ShardedHandler)]
+
+    def _to_commit(self, name: str, value: Any) -> Any:
+        return _copied(name, value)
+
+    def _from_commit(self, name: str, value: Any) -> Any:
+        return _copied(name, value)
+
+    def _of_rank_0(self, values: dict[str, Any]) -> Any:
+        return self._bcast_object(values)
+
     def _track(self, name: str, value: Any) -> None:
         if callable(getattr(type(self), name, None)):
             raise ValueError(f"a state cannot have a value called {name!r}, which is one of its methods")
         setattr(self, name, value)
-        if (handler := self._handler_for(value)) is None:
+        sharded = sharded_state_of(value)
+        if (handler := ShardedHandler(sharded) if sharded else self._handler_for(value)) is None:
             self._saved_state[name] = _copied(name, value)
         else:
             self._handlers[name] = handler

@@ -76,6 +76,19 @@ from engine.training._used_parameters import DENSE as DENSE
 from engine.training._used_parameters import SPARSE as SPARSE
 from engine.training._used_parameters import UsedParameterMap as UsedParameterMap
 
+# Sharded optimizer state. `Owners` deals the tensors to the ranks, and `calls` can reduce to the owners and
+# broadcast from them. `ShardedState` gives checkpoints and elastic training to an optimizer that holds its
+# own state, and has it as the attribute `_engine_shards`.
+from engine.training.sharding import _refusals
+from engine.training.sharding._owners import Owners as Owners
+from engine.training.sharding._owners import Position as Position
+from engine.training.sharding._state import ShardedState as ShardedState
+from engine.training.sharding._state import full_state as full_state
+from engine.training.sharding._state import sharded_state_of as sharded_state_of
+from engine.training.sharding._transport import gather_copies as gather_copies
+from engine.training.sharding._variables import after_broadcasting_shares as after_broadcasting_shares
+from engine.training.sharding._variables import share_holding as share_holding
+
 # Statistics of the joined batch.
 from engine.training._metrics import average_metrics as average_metrics
 from engine.training._moments import MomentOps as MomentOps
@@ -90,11 +103,11 @@ from engine.training._elastic import run as run
 from engine.training._sampler import ElasticIndices as ElasticIndices
 from engine.training._state import HostsUpdatedInterrupt as HostsUpdatedInterrupt
 from engine.training._state import ObjectState as ObjectState
-from engine.training._state import SnapshotHandler as SnapshotHandler
+from engine.training._handlers import SnapshotHandler as SnapshotHandler
 from engine.training._state import State as State
-from engine.training._state import StateDictHandler as StateDictHandler
-from engine.training._state import StateHandler as StateHandler
-from engine.training._state import VariablesHandler as VariablesHandler
+from engine.training._handlers import StateDictHandler as StateDictHandler
+from engine.training._handlers import StateHandler as StateHandler
+from engine.training._handlers import VariablesHandler as VariablesHandler
 
 # Errors and warnings.
 from engine._errors import FORKED as FORKED
@@ -132,4 +145,5 @@ from engine.training._standalone import GroupRanks as GroupRanks
 from engine.training._standalone import StandaloneEngine as StandaloneEngine
 
 calls = _core_calls
+refusals = _refusals
 describe_request = _error_messages.label  # what errors and a framework's profiler call a request

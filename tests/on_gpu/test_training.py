@@ -21,8 +21,8 @@ def job(request):
         yield job
 
 
-@pytest.mark.parametrize("compression", ["none", "fp16"])
-def test_training(job, compression):
+@pytest.mark.parametrize(("compression", "shard_state"), [("none", False), ("fp16", False), ("none", True)])
+def test_training(job, compression, shard_state):
     @job.run
     def _(rank, size):
         torch.manual_seed(rank)
@@ -33,7 +33,9 @@ def test_training(job, compression):
         plain, ours = (
             torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (reference, model)
         )
-        ours = hvd.DistributedOptimizer(ours, compression=getattr(hvd.Compression, compression))
+        ours = hvd.DistributedOptimizer(
+            ours, compression=getattr(hvd.Compression, compression), shard_state=shard_state
+        )
         torch.manual_seed(0)
         for batch in torch.randn(5, size, 4, 3, 8, 8).to(DEVICE):
             for network, optimizer, inputs in (
@@ -48,6 +50,11 @@ def test_training(job, compression):
                 trained, expected, atol=1e-5 if compression == "none" else 1e-3, rtol=0
             )
             assert (hvd.allgather(trained.detach()[None]) == trained).all()
+        if shard_state:
+            ours.load_state_dict(hvd.full_state_dict(ours))
+            assert all(each["momentum_buffer"].is_cuda for each in ours.state.values())
+            states = hvd.full_state_dict(ours)["state"], plain.state_dict()["state"]
+            torch.testing.assert_close(*states, atol=1e-4, rtol=0, check_device=False)
 
 
 def test_optimizer_state_and_sparse_gradients(job):

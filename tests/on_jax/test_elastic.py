@@ -16,25 +16,29 @@ def main():
     faults = Faults()
     hvd.init()
     optimizer, params = hvd.DistributedOptimizer(optax.adam(0.01)), new_parameters(hvd.rank())
-    state = hvd.elastic.JaxState(params=params, moments=optimizer.init(params), sizes=[])
+    sharded = hvd.DistributedOptimizer(optax.adam(0.01), shard_state=True)
+    twin = params, sharded.init(params)
+    state = hvd.elastic.JaxState(params=params, moments=optimizer.init(params), twin=twin, sizes=[])
     update = new_step(optimizer, wrap=lambda step: step)
 
     def step(params, moments):  # it holds the rank and the size, and so must be traced again after a reset
         rows = slice(hvd.rank(), None, hvd.size())
         return *update(params, moments, X[0, rows], Y[0, rows]), hvd.allgather(jnp.ones(1))
 
-    step = jax.jit(step, donate_argnums=(0, 1))
+    step, twin_step = jax.jit(step, donate_argnums=(0, 1)), new_step(sharded)
 
     @hvd.elastic.run
     def train(state):
         while faults.go_on(len(state.sizes)):
             for _ in range(2):
                 faults.at("step", len(state.sizes))
+                state.twin = twin_step(*state.twin, *(each[0, hvd.rank() :: hvd.size()] for each in (X, Y)))
                 state.params, state.moments, everyone = step(state.params, state.moments)
                 state.sizes.append(len(everyone))
             state.commit()
 
     train(state)
+    assert_close(hvd.full_state_dict(state.twin), (state.params, state.moments))
     say(params=jax.tree.map(lambda each: each.tolist(), state.params), sizes=state.sizes)
 
 

@@ -1,5 +1,6 @@
 """`engine.mxnet.elastic`. Run as a program, this is the training that the first test kills a rank of."""
 
+import functools
 import itertools
 
 import mxnet as mx
@@ -39,17 +40,20 @@ def main():
     faults = Faults()
     hvd.init()
     net, trainer = new_parts(hvd.rank(), hvd.DistributedTrainer)
+    twin, sharded = new_parts(hvd.rank(), functools.partial(hvd.DistributedTrainer, shard_state=True))
 
     @hvd.elastic.run
     def train(state):
         hvd.broadcast_parameters(net.collect_params())  # its names are counted
         while faults.go_on(len(state.sizes)):
             faults.at("step", len(state.sizes))
-            take_step(net, trainer, len(state.sizes), slice(hvd.rank(), None, hvd.size()))
+            for parts in ((twin, sharded), (net, trainer)):
+                take_step(*parts, len(state.sizes), slice(hvd.rank(), None, hvd.size()))
             state.sizes.append(hvd.size())
             state.commit()
 
-    train(state := hvd.elastic.GluonState(net, trainer, sizes=[]))
+    train(state := hvd.elastic.GluonState(net, trainer, twin=twin, sharded=sharded, sizes=[]))
+    assert weights_of(twin) == weights_of(net)
     say(weights=weights_of(net), sizes=state.sizes)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import engine.keras as hvd
 from on_tensorflow.conftest import VARIABLES
-from on_tensorflow.fitting import X, Y, new_model
+from on_tensorflow.fitting import IS_KERAS_3, X, Y, new_model
 from support.elastic import Faults, replacing_rank_0, say
 
 STEPS = 4  # in an epoch
@@ -24,7 +24,8 @@ def main():
     faults = Faults()
     hvd.init()
     middle = [keras.layers.GaussianNoise(0.0, seed=1), hvd.SyncBatchNormalization()]  # the first has a seed
-    model = new_model(hvd.DistributedOptimizer(keras.optimizers.Adam(0.01)), hvd.rank(), middle)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(0.01), shard_state=faults.plan["shard_state"])
+    model = new_model(optimizer, hvd.rank(), middle)
     state = hvd.elastic.KerasState(model, sizes=[])
 
     class Script(keras.callbacks.Callback):
@@ -53,8 +54,12 @@ def main():
 
 
 @pytest.mark.timeout(240)
-def test_fit_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path):
-    veteran, newcomer = replacing_rank_0(tmp_path, __file__, step=7, steps=12, variables=VARIABLES)
+@pytest.mark.parametrize(
+    "shard_state", [False, pytest.param(True, marks=pytest.mark.extended)][: 1 + IS_KERAS_3]
+)
+def test_fit_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path, shard_state):
+    plan = {"step": 7, "steps": 12, "shard_state": shard_state}
+    veteran, newcomer = replacing_rank_0(tmp_path, __file__, variables=VARIABLES, **plan)
     assert veteran == newcomer
     assert veteran["sizes"][:7] == [2] * 6 + [1]
     assert [size for size, _ in itertools.groupby(veteran["sizes"])] == [2, 1, 2]

@@ -24,6 +24,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     *,
     prefix: str | None = None,
+    shard_state: bool = False,
 ) -> Any:
     """A copy of the optimizer, which reduces gradients over the ranks before it applies them."""
     return distributed_copy(optimizer, adapter.Options.among(locals()))

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from engine.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
+from engine.torch._loading import load_exactly
+from engine.torch._state import broadcast_optimizer_state, broadcast_parameters
 from engine.torch.elastic.sampler import ElasticSampler
 from engine.training.adapter import ObjectState, StateDictHandler, StateHandler, broadcast_object
 

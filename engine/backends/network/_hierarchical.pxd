@@ -3,7 +3,6 @@ from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Operation
 from engine.backends._segment_lists cimport SegmentList
-from engine.backends._views cimport View
 from engine.backends.network._buffers cimport Buffer
 from engine.backends.network._flat cimport FlatCollectives
 from engine.backends.network._local_group cimport LocalGroup
@@ -23,8 +22,7 @@ cdef class HierarchicalCollectives:
     cdef Buffer share  # the range that this rank reduces along its rail
     cdef SegmentList source
     cdef SegmentList target
-    cdef View null_view  # discards what is written to it
     cdef vector[int64_t] counts
-    cdef Operation remote  # the part of an alltoall that leaves this host
+    cdef Operation remote  # the part of an alltoall or a reducescatter that leaves this host
 
     cdef int run(self, Operation* op) except -1 nogil

@@ -10,7 +10,8 @@ cimport cython
 from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._reduction cimport FLOAT32, Reduction, stage_of
 from engine.backends._segment_lists cimport (
-    append_segment, bytes_within, clear_list, extend_by_range, read_range, write_range,
+    address_of_range, append_segment, bytes_within, clear_list, extend_by_range, read_range, reset_lists,
+    write_range,
 )
 from engine.backends.network._buffers cimport reserve, share_bytes, within
 from engine.backends.network._flat cimport ALL, after_chunk
@@ -38,7 +39,6 @@ cdef class HierarchicalCollectives:
         self.hosts = hosts
         self.own_host = own_host
         self.local_rank = local.backend.rank
-        self.counts.resize(len(hosts))
 
     cdef int run(self, Operation* op) except -1 nogil:
         if op.kind == BROADCAST:
@@ -121,17 +121,117 @@ cdef int allreduce_chunk(
 
 
 cdef int reducescatter(HierarchicalCollectives self, Operation* op) except -1 nogil:
-    """Run an allreduce in which each member discards all but its own range of the result."""
-    cdef int member
-    clear_list(&self.source)
-    clear_list(&self.target)
+    """Reduce-scatter inside the host, and then along each rail, so that a result reaches only its own host.
+
+    A member's result comes by the rail that it is on. The members of a larger host that are on no rail are
+    dealt to the rails in turn, and get their results through shared memory.
+    """
+    cdef Reduction reduction = op.reduction
+    cdef int width = 1 if reduction.widen == NULL else 2, member
+    cdef int64_t offset = 0, total = 0
+    if op.longest == 0:
+        return 0
+    if width == 2:
+        reduction.kernel = reduction.partial_kernel
+        reduction.dtype = FLOAT32
     for member in range(self.everyone.group.size):
-        extend_by_range(&self.source, &op.sends[member], 0, op.sends[member].bytes)
-        if member == self.everyone.group.rank:
-            extend_by_range(&self.target, &op.receives[0], 0, op.receives[0].bytes)
-        else:
-            append_segment(&self.target, &self.null_view, 0, op.sends[member].bytes)
-    return allreduce(self, op.reduction, &self.source, &self.target, ALL)
+        total += op.sends[member].bytes
+    cdef int64_t part = share_bytes(self.everyone.chunk // width, (total + op.longest - 1) // op.longest)
+    while offset < op.longest:
+        scatter_inside(self, op, reduction, offset, part, width)
+        if self.rail is not None:
+            scatter_along_rail(self, op, reduction, offset, part, width)
+        hand_out(self, op, offset, part)
+        offset += part
+        after_chunk(self.local.transport, offset < op.longest)
+    return 0
+
+
+cdef int64_t on_rail(
+    HierarchicalCollectives self, Operation* op, int rail, size_t host, int64_t offset, int64_t part,
+    SegmentList* parts,
+) except -1 nogil:
+    """The bytes of the parts that a rail carries to a host. They are added to `parts`, unless it is NULL."""
+    cdef int64_t bytes = 0
+    cdef size_t local_rank = rail
+    while local_rank < self.hosts[host].size():
+        bytes += bytes_within(&op.sends[self.hosts[host][local_rank]], offset, part)
+        if parts != NULL:
+            extend_by_range(parts, &op.sends[self.hosts[host][local_rank]], offset, part)
+        local_rank += self.rails
+    return bytes
+
+
+cdef int scatter_inside(
+    HierarchicalCollectives self, Operation* op, Reduction reduction, int64_t offset, int64_t part, int width
+) except -1 nogil:
+    """Leave in `share` this host's partial results for all the parts that this rank's rail carries."""
+    cdef Operation* inside = self.local.prepare(REDUCESCATTER, 0)
+    cdef SegmentList* source = &self.source if width == 1 else &self.wide.seglist
+    cdef int64_t start = 0
+    cdef size_t host
+    cdef int rail
+    self.counts.assign(self.rails, 0)
+    clear_list(&self.source)
+    for rail in range(self.rails):
+        for host in range(self.hosts.size()):
+            self.counts[rail] += width * on_rail(self, op, rail, host, offset, part, &self.source)
+    if width == 2:
+        read_range(&self.source, 0, self.source.bytes, reserve(&self.narrow, self.source.bytes))
+        reserve(&self.wide, 2 * self.source.bytes)
+        reduction.widen(self.narrow.view.data, self.wide.view.data, self.source.bytes // 2)
+    for rail in range(self.rails):
+        extend_by_range(&inside.sends[rail], source, start, self.counts[rail])
+        inside.longest = max(inside.longest, self.counts[rail])
+        start += self.counts[rail]
+    reserve(&self.share, inside.sends[self.local_rank].bytes)
+    inside.receives[0] = self.share.seglist
+    inside.reduction = stage_of(reduction, True, False)
+    return self.local.run()
+
+
+cdef int scatter_along_rail(
+    HierarchicalCollectives self, Operation* op, Reduction reduction, int64_t offset, int64_t part, int width
+) except -1 nogil:
+    """Reduce the hosts' partial results, and leave in `target` the parts of this host's members."""
+    cdef Operation* across = &self.remote
+    cdef int64_t start = 0, bytes
+    cdef size_t host
+    across.kind, across.longest, across.reduction = REDUCESCATTER, 0, stage_of(reduction, False, True)
+    reset_lists(&across.sends, self.hosts.size())
+    reset_lists(&across.receives, 1)
+    for host in range(self.hosts.size()):
+        bytes = width * on_rail(self, op, self.local_rank, host, offset, part, NULL)
+        append_segment(&across.sends[host], &self.share.view, start, bytes)
+        across.longest = max(across.longest, bytes)
+        start += bytes
+    self.target = across.receives[0] = across.sends[self.own_host]
+    self.rail.run(across)
+    if width == 2 and self.target.bytes:
+        bytes = self.target.bytes // 2
+        reserve(&self.narrow, bytes)
+        reduction.narrow(address_of_range(&self.target, 0, 2 * bytes), self.narrow.view.data, bytes // 2)
+        self.target = self.narrow.seglist
+    return 0
+
+
+cdef int hand_out(HierarchicalCollectives self, Operation* op, int64_t offset, int64_t part) except -1 nogil:
+    """Write the parts in `target` to the results of this rank, and of any members that are on no rail."""
+    cdef const vector[int]* members = &self.hosts[self.own_host]
+    cdef int64_t start = 0, bytes
+    cdef size_t local_rank = self.local_rank
+    if <int>members.size() == self.rails:
+        if self.target.bytes:
+            write_range(&op.receives[0], offset, part, address_of_range(&self.target, 0, self.target.bytes))
+        return 0
+    cdef Operation* inside = self.local.prepare(ALLTOALL, within(op.longest, offset, part))
+    extend_by_range(&inside.receives[self.local_rank % self.rails], &op.receives[0], offset, part)
+    while self.rail is not None and local_rank < members.size():
+        bytes = bytes_within(&op.sends[members[0][local_rank]], offset, part)
+        extend_by_range(&inside.sends[local_rank], &self.target, start, bytes)
+        start += bytes
+        local_rank += self.rails
+    return self.local.run()
 
 
 cdef int broadcast(HierarchicalCollectives self, Operation* op) except -1 nogil:
@@ -175,6 +275,7 @@ cdef int allgather(HierarchicalCollectives self, Operation* op) except -1 nogil:
     cdef char* data
     cdef size_t host, local_rank
     cdef int member
+    self.counts.resize(self.hosts.size())
     while offset < op.longest:
         total = start = 0
         for host in range(self.hosts.size()):

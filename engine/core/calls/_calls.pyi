@@ -58,6 +58,20 @@ def reduce(
     prescale: float,
     postscale: float,
 ) -> Any: ...
+def reduce_to_owners(
+    arrays: Arrays,
+    flags: int,
+    tensors: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    owners: Any,
+    op: int | None,
+    prescale: float,
+    postscale: float,
+) -> Any: ...
+def broadcast_from_owners(
+    arrays: Arrays, flags: int, tensors: Any, name: str | None, process_set: ProcessSet, owners: Any
+) -> Any: ...
 def gather(
     arrays: Arrays, flags: int, tensors: Any, name: str | None, process_set: ProcessSet, root_rank: int
 ) -> Any: ...

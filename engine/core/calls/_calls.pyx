@@ -19,13 +19,14 @@ from engine.core.calls._overlap cimport Span, check_tensors_are_apart, list_span
 from engine.core.calls._request cimport Tensor
 from engine.core.calls._stream_order cimport mark_inputs, put_on_gpu
 from engine.core.calls._validation cimport (
-    check_factors, check_name, check_op, check_root, check_tensor, split_rows, unknown_op, unknown_root,
+    check_factors, check_name, check_op, check_owner, check_root, check_tensor, split_rows, unknown_op,
+    unknown_root,
 )
 from engine.core.execution._executor cimport scattered_rows
 from engine.core.execution._kernels cimport itemsize_of
 from engine.core.negotiation._signature cimport (
-    EVENLY, ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head, encode_tensor, form_of,
-    rows_vary,
+    BY_OWNER, EVENLY, ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head, encode_tensor,
+    form_of, rows_vary,
 )
 from engine.core.tensors._layouts cimport Layout, check_writable
 from engine.core.tensors._lists cimport describe_list
@@ -92,6 +93,20 @@ def reduce(arrays, int flags, tensors, name, process_set, root_rank, op, prescal
     if not is_root(port, head):
         flags = flags & ~<int>IS_IN_PLACE | IS_UNWANTED
     return submit(port, arrays, flags, head, tensors, name, None)
+
+
+def reduce_to_owners(arrays, int flags, tensors, name, process_set, owners, op, prescale, postscale):
+    """Reduce each tensor to its owner, a rank within the set. Nothing is written on the other ranks."""
+    cdef Port port = port_of(process_set)
+    cdef Head head = reducing(ALLREDUCE, op, prescale, postscale, BY_OWNER)
+    return submit(port, arrays, flags, head, tensors, name, owners)
+
+
+def broadcast_from_owners(arrays, int flags, tensors, name, process_set, owners):
+    """Broadcast each tensor from its owner, a rank within the set."""
+    cdef Head head = plain(BROADCAST)
+    head.purpose = BY_OWNER
+    return submit(port_of(process_set), arrays, flags, head, tensors, name, owners)
 
 
 def gather(arrays, int flags, tensors, name, process_set, root_rank):
@@ -191,6 +206,7 @@ cdef inline double factor(given, str name) except? -1:
 
 
 cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name, splits):
+    """`splits` is what a tensor needs beside its array: an alltoall's splits, or its owner."""
     cdef Handle handle = Handle.__new__(Handle)
     handle.port = port
     handle.arrays = arrays
@@ -246,7 +262,8 @@ cdef int add_group(Handle handle, Head head, int flags, tensors, splits) except 
     for i in range(len(members)):
         tensor = &handle.request.tensors[i]
         handle.output.append(add_tensor(handle, tensor, head, flags, members[i], member_splits[i]))
-    if flags & (IS_IN_PLACE | IS_INTO) and head.kind != <int>BROADCAST:  # which gives shared bytes one value
+    cdef bint gives_shared_bytes_one_value = head.kind == <int>BROADCAST and head.purpose != BY_OWNER
+    if flags & (IS_IN_PLACE | IS_INTO) and not gives_shared_bytes_one_value:
         list_spans(&handle.request, &spans)
         check_tensors_are_apart(&spans)
     return 0
@@ -274,7 +291,13 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
         put_on_gpu(&handle.request, tensor, handle.port.comm.gpus, &layout, stream)
     if flags & IS_FLAT:
         layout.ndim, layout.axes[0] = 1, Axis(tensor.input.bytes // tensor.input.itemsize, 0)
-    encode_tensor(&handle.request.signature, layout.dtype, tensor.device_index, layout.axes, layout.ndim)
+    cdef int owner = 0
+    if head.purpose == BY_OWNER:
+        check_owner(splits, handle.port.size, NULL)
+        owner = splits
+    encode_tensor(
+        &handle.request.signature, layout.dtype, tensor.device_index, owner, layout.axes, layout.ndim
+    )
     if flags & IS_IN_PLACE:
         return array
 

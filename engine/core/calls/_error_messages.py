@@ -17,7 +17,8 @@ _FAILURES = {
     ),
     FailureKind.LOST_NCCL: "has had an error from NCCL",
 }
-_PURPOSES = ("", "reduce", "gather", "scatter", "message", "")
+_PURPOSES = ("", "reduce", "gather", "scatter", "message", "", "")
+BY_OWNER = len(_PURPOSES) - 1
 _FUNDAMENTAL = ("operation", "number of tensors", "keys of the pytree")
 _MOST_DIFFERENCES = 4
 _MOST_CALLS = 16
@@ -31,7 +32,10 @@ _CAPTURE_FAULTS = {
 
 
 def collective(kind: int, grouped: bool, purpose: int = 0) -> str:
-    return ("grouped_" if grouped else "") + (_PURPOSES[purpose] or Kind(kind).name.lower())
+    call = _PURPOSES[purpose] or Kind(kind).name.lower()
+    if purpose == BY_OWNER:
+        call = "reduce_to_owner" if kind == Kind.ALLREDUCE else "broadcast_from_owner"
+    return ("grouped_" if grouped else "") + call
 
 
 def label(kind: int, grouped: bool, name: str | int | None, purpose: int = 0) -> str:
@@ -118,6 +122,7 @@ def _aspects(signature: dict[str, Any]) -> dict[str, str]:
         aspects[f"device{which}"] = _device(device_index)
         aspects[f"dtype{which}"] = dtype
         aspects[f"shape{which}"] = _shape(shape)
+        aspects[f"owner{which}"] = f"the process set's member {signature['owners'][index]}"
     return aspects
 
 

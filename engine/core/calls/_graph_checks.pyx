@@ -6,15 +6,15 @@ from libcpp.string cimport string
 from libcpp.unordered_set cimport unordered_set
 from libcpp.vector cimport vector
 
-from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST
+from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
 from engine.backends._views cimport MAX_DIMENSIONS, Axis
 from engine.core.calls._graph_errors cimport label_of
 from engine.core.calls._graph_request cimport BAD_ARGUMENT, Described
 from engine.core.calls._set_registry cimport SetEntry
 from engine.core.calls._validation cimport (
-    check_factors, check_name, check_op, check_root, check_tensor, split_rows,
+    check_factors, check_name, check_op, check_owner, check_root, check_tensor, split_rows,
 )
-from engine.core.negotiation._signature cimport encode_head, encode_tensor, form_of
+from engine.core.negotiation._signature cimport BY_OWNER, encode_head, encode_tensor, form_of
 
 from engine.core.tensors._layouts import too_many_dimensions
 
@@ -27,9 +27,12 @@ cdef int check(Call* call) except -1 nogil:
     """Whether a member's call is valid. If it is not, the call has its fault and its message."""
     cdef const vector[int]* ranks = &(<SetEntry>call.entry).ranks
     cdef string* why = &call.message
+    cdef bint has_root = call.head.kind == <int>BROADCAST and call.owners.empty()
+    if not call.owners.empty():
+        call.head.purpose = BY_OWNER
     if (
         check_op(&call.head, call.head.op, why) and check_factors(&call.head, why)
-        and (call.head.kind != <int>BROADCAST or check_root(call.head.root, ranks[0], why))
+        and (not has_root or check_root(call.head.root, ranks[0], why))
         and check_name(call.name.data(), call.name.size(), why)
     ):
         if check_tensors(call, why):
@@ -44,6 +47,8 @@ cdef int check_tensors(Call* call, string* why) except -1 nogil:
     cdef size_t index, count = call.described.size(), given = call.splits.size()
     cdef vector[int64_t] splits
     cdef Described tensor
+    if not call.owners.empty() and not check_owners(call, why):
+        return False
     for index in range(count):
         tensor = call.described[index]
         if tensor.ndim > MAX_DIMENSIONS:
@@ -64,6 +69,17 @@ cdef int check_tensors(Call* call, string* why) except -1 nogil:
     return True
 
 
+cdef int check_owners(Call* call, string* why) except -1 nogil:
+    cdef int64_t owner
+    if call.owners.size() != call.described.size() or call.head.kind not in (<int>ALLREDUCE, <int>BROADCAST):
+        why.assign(b"only an allreduce or a broadcast takes owners, and it needs one for each tensor")
+        return False
+    for owner in call.owners:
+        if not check_owner(owner, (<SetEntry>call.entry).ranks.size(), why):
+            return False
+    return True
+
+
 cdef void encode(Call* call) noexcept nogil:
     cdef Axis[MAX_DIMENSIONS] axes
     cdef Described tensor
@@ -75,7 +91,8 @@ cdef void encode(Call* call) noexcept nogil:
         for i in range(tensor.ndim):
             axes[i].length = call.dimensions[tensor.first + i]
         encode_tensor(
-            &call.request.signature, tensor.dtype, call.request.tensors[index].device_index, axes, tensor.ndim
+            &call.request.signature, tensor.dtype, call.request.tensors[index].device_index,
+            0 if call.owners.empty() else call.owners[index], axes, tensor.ndim,
         )
         if call.head.kind == <int>ALLGATHER:
             call.request.tensors[index].rows.push_back(axes[0].length)

@@ -44,7 +44,7 @@ cdef object name_of(const Call* call):
 
 
 cdef str label_of(const Call* call):
-    return label(call.head.kind, call.head.grouped, name_of(call))
+    return label(call.head.kind, call.head.grouped, name_of(call), call.head.purpose)
 
 
 cdef object error_of(Call* call):

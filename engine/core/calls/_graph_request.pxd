@@ -34,6 +34,7 @@ cdef cppclass Call:
     string instance  # sets apart runs of one operation that the framework does not keep in order
     bint has_splits
     vector[int64_t] splits  # of each tensor in turn
+    vector[int64_t] owners  # if not empty, an allreduce or a broadcast has this root for each tensor
     int device_type  # DLPack's, if the tensors are on the thread's current GPU; else 0
     int64_t stream  # of that GPU, or NO_STREAM if the framework does not tell it
     void* context

@@ -73,6 +73,13 @@ cdef int check_root(int64_t root, const vector[int]& ranks, string* why) except 
         return refuse(unknown_root(root, ranks), why)
 
 
+cdef int check_owner(int64_t owner, int size, string* why) except -1 nogil:
+    if 0 <= owner < size:
+        return True
+    with gil:
+        return refuse(f"the tensor's owner is member {owner}, but the process set has {size} ranks", why)
+
+
 cdef int check_tensor(const Head* head, DType dtype, int ndim, string* why) except -1 nogil:
     cdef bint reduces = head.kind == <int>ALLREDUCE or head.kind == <int>REDUCESCATTER
     if reduces and not can_reduce(dtype, <ReduceOp>head.op, head.prescale, head.postscale):

@@ -33,6 +33,8 @@ cdef class Executor:
     cdef View absent  # stands in for the tensors of a rank that has joined
     cdef vector[const char*] payloads
 
+    cdef vector[int] later_owners  # those whose tensors of the batch still need an operation of their own
+
     cdef bint counting  # the operation under way exchanges the batch's row counts
     cdef vector[int64_t] own_rows
     cdef vector[int64_t] all_rows  # by sender, part, and for an alltoall by receiver

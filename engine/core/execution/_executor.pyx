@@ -16,8 +16,12 @@ from engine.core.calls._request cimport Tensor
 from engine.core.execution._fusion cimport Part, fuse
 from engine.core.execution._kernels cimport itemsize_of, make_reduction
 from engine.core.monitoring._recorder cimport FINISHED, count_batch
-from engine.core.negotiation._signature cimport EVENLY, TO_REDUCE, Extent, hides_rows, rows_vary
+from engine.core.negotiation._signature cimport BY_OWNER, EVENLY, TO_REDUCE, Extent, hides_rows, rows_vary
 from engine.core.tensors._memory cimport allocate
+
+
+cdef enum:
+    LEAST_SPLIT_BYTES = 256 << 10  # below this, one operation is faster than one for each owner
 
 
 @cython.final
@@ -66,6 +70,10 @@ cdef class Executor:
             lay_out_counted(self, batch)
             start_operation(self, batch)
             return MOVED
+        if not self.later_owners.empty():
+            lay_out_next_owner(self, batch)
+            start_operation(self, batch)
+            return MOVED
         for part in batch.parts:
             request = self.requests[0][part.step]
             if request != NULL:
@@ -112,6 +120,8 @@ cdef int start_batch(Executor self) except -1 nogil:
         lay_out_counts(self, batch)
     elif batch.head.purpose == EVENLY:
         lay_out_even(self, batch)
+    elif batch.head.purpose == BY_OWNER:
+        lay_out_by_owner(self, batch)
     elif batch.head.kind == <int>REDUCESCATTER:
         lay_out_scattered(self, batch)
     else:
@@ -231,6 +241,59 @@ cdef int lay_out_whole(Executor self, Batch* batch) except -1 nogil:
         append_segment(&op.sends[0], given, 0, extent.rows * extent.row_bytes)
         append_segment(&op.receives[0], taken, 0, extent.rows * extent.row_bytes)
     op.longest = batch.bytes
+    return 0
+
+
+cdef inline const View* result_view(Executor self, Part part) noexcept nogil:
+    cdef Tensor* tensor = tensor_of(self, part)
+    return &tensor.input if self.requests[0][part.step].in_place else &tensor.output
+
+
+cdef int lay_out_by_owner(Executor self, Batch* batch) except -1 nogil:
+    """Reducing to the owners is a reducescatter of whole tensors, and broadcasting from them an allgather.
+
+    Those take as long as the largest owner needs to reach every other rank. If that is more than a rooted
+    collective for each owner would take, which is about twice the batch's bytes, they run in its place.
+    """
+    cdef bint reduces = batch.head.kind == <int>ALLREDUCE
+    cdef Operation* op = new_operation(self, REDUCESCATTER if reduces else ALLGATHER, batch)
+    cdef vector[SegmentList]* by_owner = &op.sends if reduces else &op.receives
+    cdef int size = self.backend.size, rank
+    cdef int64_t bytes
+    cdef Extent extent
+    cdef Part part
+    for part in batch.parts:
+        extent = extent_of(self, part)
+        bytes = extent.rows * extent.row_bytes
+        if reduces or extent.owner == self.backend.rank:
+            append_segment(&op.sends[extent.owner if reduces else 0], &tensor_of(self, part).input, 0, bytes)
+        if not reduces or extent.owner == self.backend.rank:
+            append_segment(&op.receives[0 if reduces else extent.owner], result_view(self, part), 0, bytes)
+        op.longest = max(op.longest, by_owner[0][extent.owner].bytes)
+    if op.longest >= LEAST_SPLIT_BYTES and op.longest * (size - 1) > 2 * batch.bytes:
+        for rank in range(size):
+            if by_owner[0][rank].bytes:
+                self.later_owners.push_back(rank)
+        lay_out_next_owner(self, batch)
+    return 0
+
+
+cdef int lay_out_next_owner(Executor self, Batch* batch) except -1 nogil:
+    cdef Operation* op = new_operation(self, <Kind>batch.head.kind, batch)
+    cdef Extent extent
+    cdef Part part
+    op.root, op.to_root = self.later_owners.back(), op.kind == ALLREDUCE
+    self.later_owners.pop_back()
+    cdef bint is_wanted = not op.to_root or op.root == self.backend.rank
+    for part in batch.parts:
+        extent = extent_of(self, part)
+        if extent.owner == op.root:
+            append_segment(&op.sends[0], &tensor_of(self, part).input, 0, extent.rows * extent.row_bytes)
+            append_segment(
+                &op.receives[0], result_view(self, part) if is_wanted else &self.absent, 0,
+                extent.rows * extent.row_bytes,
+            )
+    op.longest = op.sends[0].bytes
     return 0
 
 

@@ -1,8 +1,9 @@
 """Sorting a plan's tensors into batches. Like the planner, this gives every rank the same result."""
 
+from libc.stdint cimport INT64_MAX
 from libc.string cimport memcmp
 
-from engine.core.negotiation._signature cimport VARIES, Extent, Signature
+from engine.core.negotiation._signature cimport BY_OWNER, VARIES, Extent, Signature
 
 
 cdef enum:
@@ -25,6 +26,8 @@ cdef int fuse(const Plan* plan, int64_t threshold, vector[Batch]* batches) excep
         head = signature.head
         head.grouped = head.structure = 0
         limit = min(threshold, <int64_t>CAPTURED_BYTES) if head.captured else threshold
+        if head.purpose == BY_OWNER and limit and not head.captured:
+            limit = INT64_MAX  # a smaller batch would have fewer owners, and leave the others' links idle
         for tensor in range(<int>signature.tensors.size()):
             extent = signature.tensors[tensor]
             bytes = extent.row_bytes * (1 if extent.rows == VARIES else extent.rows)

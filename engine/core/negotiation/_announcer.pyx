@@ -18,7 +18,7 @@ from engine.core.negotiation._announcement cimport (
 from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS
 from engine.core.negotiation._planner cimport NOBODY, Plan, Step
 from engine.core.negotiation._signature cimport (
-    NAMED_FORMS, Head, is_unnamed, sequence_of, set_any_sequence_key,
+    BY_OWNER, NAMED_FORMS, Head, is_unnamed, sequence_of, set_any_sequence_key,
 )
 
 
@@ -269,6 +269,7 @@ cdef const View* find_eager_payload(Announcer self, const uint64_t* words, uint3
         return NULL
     if request.kind != ALLREDUCE or request.tensors.size() != 1 or request.on_gpu:
         return NULL
-    if (<const Head*>request.signature.data()).op == <int>ADASUM:
+    cdef const Head* head = <const Head*>request.signature.data()
+    if head.op == <int>ADASUM or head.purpose == BY_OWNER:
         return NULL
     return &request.tensors[0].input if request.tensors[0].input.bytes <= self.record_limit else NULL

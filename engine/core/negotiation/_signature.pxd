@@ -27,8 +27,9 @@ cdef enum:
 
 # A head's `purpose` marks a call that is a special case of its kind. A reduce is an allreduce, a gather or
 # scatter is an alltoall, a message is a broadcast, and EVENLY is an allgather with equal numbers of rows.
+# BY_OWNER is a reduce or a broadcast in which each tensor has a root of its own, its *owner*.
 cdef enum:
-    ITSELF, TO_REDUCE, TO_GATHER, TO_SCATTER, TO_SEND, EVENLY
+    ITSELF, TO_REDUCE, TO_GATHER, TO_SCATTER, TO_SEND, EVENLY, BY_OWNER
 
 
 cdef struct Head:  # has no padding, so equal heads have equal bytes
@@ -47,12 +48,13 @@ cdef struct Head:  # has no padding, so equal heads have equal bytes
 cdef struct Extent:
     DType dtype
     int device_index
+    int owner  # a rank within the set, or 0 if the purpose is not BY_OWNER
     int64_t rows  # or VARIES; 1 for a scalar
     int64_t row_bytes
 
 
 cdef cppclass Signature:
-    string encoded  # the head, then each tensor's dtype and device index, ndim and dimensions, as int64
+    string encoded  # the head, then each tensor's dtype and device index, owner and ndim, and dimensions
     Head head
     vector[Extent] tensors
 
@@ -75,7 +77,7 @@ cdef inline const Head* head_of(const string& signature) noexcept nogil:
 
 cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:
     """A rank that has joined adds zeros to an allreduce. It gives no rows to an allgather that asks so."""
-    if head.captured:
+    if head.captured or head.purpose == BY_OWNER:
         return False
     if head.kind == <int>ALLGATHER:
         return head.op == <int>SUM
@@ -112,7 +114,7 @@ cdef inline bint is_unnamed(const string& key) noexcept nogil:
 
 cdef int encode_head(string* encoded, Head head) except -1 nogil
 cdef int encode_tensor(
-    string* encoded, DType dtype, int device_index, const Axis* axes, int ndim
+    string* encoded, DType dtype, int device_index, int owner, const Axis* axes, int ndim
 ) except -1 nogil
 cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except -1 nogil
 cdef object name_in(const string& key)

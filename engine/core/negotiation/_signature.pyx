@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy
 
-from engine.backends._interface cimport ALLGATHER, BARRIER
+from engine.backends._interface cimport ALLGATHER, ALLREDUCE, BARRIER, BROADCAST
 from engine.backends._reduction cimport LAST_FLOAT8, PRODUCT
 from engine.backends._views cimport MAX_DIMENSIONS
 from engine.core.execution._kernels cimport itemsize_of
@@ -14,6 +14,14 @@ cdef extern from * nogil:
     bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
 
 
+cdef enum:
+    OWNER_BIT = 32  # a tensor's owner shares an int64 with its ndim, from this bit on
+
+
+cdef inline int64_t ndim_in(int64_t word) noexcept nogil:
+    return word & ((<int64_t>1 << OWNER_BIT) - 1)
+
+
 cdef int encode_head(string* encoded, Head head) except -1 nogil:
     if encoded.capacity() < sizeof(Head):  # reserve() may shrink it too
         encoded.reserve(sizeof(Head) + 6 * sizeof(int64_t))
@@ -22,12 +30,12 @@ cdef int encode_head(string* encoded, Head head) except -1 nogil:
 
 
 cdef int encode_tensor(
-    string* encoded, DType dtype, int device_index, const Axis* axes, int ndim
+    string* encoded, DType dtype, int device_index, int owner, const Axis* axes, int ndim
 ) except -1 nogil:
     cdef int64_t[2 + MAX_DIMENSIONS] words
     cdef int i
     words[0] = <int>dtype * DEVICE_INDICES + device_index
-    words[1] = ndim
+    words[1] = <int64_t>owner << OWNER_BIT | ndim
     for i in range(ndim):
         words[2 + i] = axes[i].length
     if ndim and hides_rows(<const Head*>encoded.data()):
@@ -50,33 +58,40 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
     memcpy(&signature.head, encoded, sizeof(Head))
     if signature.head.kind > <int>BARRIER or signature.head.op > <int>PRODUCT:
         malformed()
-    if signature.head.purpose > <int>EVENLY or signature.head.captured > 1:
+    if signature.head.purpose > <int>BY_OWNER or signature.head.captured > 1:
         malformed()
     if signature.head.purpose == <int>EVENLY and signature.head.kind != <int>ALLGATHER:
         malformed()
+    if signature.head.purpose == <int>BY_OWNER:
+        if signature.head.kind not in (<int>ALLREDUCE, <int>BROADCAST):
+            malformed()
 
     cdef const int64_t* words = <const int64_t*>(signature.encoded.data() + sizeof(Head))
     cdef const int64_t* end = <const int64_t*>(signature.encoded.data() + length)
     cdef Extent extent
     cdef DType dtype
-    cdef int64_t bytes = 0
+    cdef int64_t bytes = 0, ndim
     cdef int i
     while words < end:
-        if end - words < 2 or not 0 <= words[1] <= end - words - 2:
+        if end - words < 2 or words[1] < 0 or ndim_in(words[1]) > end - words - 2:
             malformed()
+        ndim = ndim_in(words[1])
         if not 0 <= words[0] < (<int>LAST_FLOAT8 + 1) * DEVICE_INDICES:
             malformed()
         dtype = <DType>(words[0] // DEVICE_INDICES)
-        extent = Extent(dtype, words[0] % DEVICE_INDICES, words[2] if words[1] else 1, itemsize_of(dtype))
+        extent = Extent(
+            dtype, words[0] % DEVICE_INDICES, words[1] >> OWNER_BIT, words[2] if ndim else 1,
+            itemsize_of(dtype),
+        )
         if extent.rows != VARIES if hides_rows(&signature.head) else extent.rows < 0:
             malformed()
-        for i in range(1, words[1]):
+        for i in range(1, ndim):
             if words[2 + i] < 0 or multiply_overflows(extent.row_bytes, words[2 + i], &extent.row_bytes):
                 malformed()
         if multiply_overflows(extent.row_bytes, extent.rows, &bytes):
             malformed()
         signature.tensors.push_back(extent)
-        words += 2 + words[1]
+        words += 2 + ndim
     return 0
 
 
@@ -93,14 +108,15 @@ cdef dict fields_of(const Signature* signature):
     """The signature in Python's terms, for error messages."""
     cdef const Head* head = &signature.head
     cdef const int64_t* words = <const int64_t*>(signature.encoded.c_str() + sizeof(Head))
-    tensors = []
+    tensors, owners = [], []
     for _ in range(signature.tensors.size()):
-        shape = [None if words[2 + i] == VARIES else words[2 + i] for i in range(words[1])]
+        shape = [None if words[2 + i] == VARIES else words[2 + i] for i in range(ndim_in(words[1]))]
         tensors.append((DTYPES[words[0] // DEVICE_INDICES], shape, words[0] % DEVICE_INDICES))
-        words += 2 + words[1]
+        owners.append(words[1] >> OWNER_BIT)
+        words += 2 + ndim_in(words[1])
     return {
         "kind": head.kind, "grouped": bool(head.grouped), "op": OPS[head.op], "root": head.root,
         "prescale": head.prescale, "postscale": head.postscale, "tensors": tensors,
         "no_input": bool(head.no_input), "purpose": head.purpose, "captured": bool(head.captured),
-        "structure": head.structure,
+        "structure": head.structure, "owners": owners,
     }

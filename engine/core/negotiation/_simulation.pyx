@@ -50,7 +50,7 @@ cdef class SimulatedRank:
         encode_head(&request.signature, Head(kind, False, 0, False, 0, 1, 1, 0, False, 0))
         for dtype, length in tensors:
             axis = Axis(length, 0)
-            encode_tensor(&request.signature, <DType><int>dtype, 0, &axis, 1)
+            encode_tensor(&request.signature, <DType><int>dtype, 0, 0, &axis, 1)
 
     def join(self, tag, int64_t time):
         self.arrive(tag, JOIN).submitted_at = time

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.backends._interface import Kind
-from engine.core.calls._error_messages import collective, label
+from engine.core.calls._error_messages import BY_OWNER, collective, label
 from engine.core.calls._reduce_ops import Average, Sum
 from engine.core.session._process_set import ProcessSet, global_process_set
 from engine.training._used_parameters import UsedParameterMap
@@ -42,6 +42,7 @@ class XlaCall:
     root_rank: int = 0
     sent: Rows = ()  # empty for equal parts
     received: Rows = ()  # likewise
+    owners: tuple[int, ...] = ()  # each tensor's root within the set, which makes an allreduce a reduce
     paths: tuple[str, ...] = ()  # of the tensors, for messages
     structure: int = 0  # a checksum on which the ranks must agree
     horovod_gradient: bool = False  # see `transposed`
@@ -57,7 +58,7 @@ class XlaCall:
         return cls(kind, *place, suits_any_ranks, name or "", **fields)
 
     def __str__(self) -> str:
-        return label(self.kind, self.grouped, self.name)
+        return label(self.kind, self.grouped, self.name, BY_OWNER if self.owners else 0)
 
     @property
     def keeps_shapes(self) -> bool:
@@ -69,6 +70,7 @@ class XlaCall:
         return self.op in (Average, Sum)
 
     def descriptor(self, tensors: int) -> bytes:
+        suits_any_ranks = self.suits_any_ranks and not self.owners
         return encode(
             Action.COLLECTIVE,
             self.process_set_id,
@@ -78,11 +80,11 @@ class XlaCall:
             op=self.op,
             root=self.root_rank,
             structure=self.structure,
-            position=0 if self.suits_any_ranks else self.position,
+            position=0 if suits_any_ranks else self.position,
             prescale=self.prescale,
             postscale=self.postscale,
-            ranks=() if self.suits_any_ranks else self.ranks,
-            sent=[*itertools.chain(*self.sent)],
+            ranks=() if suits_any_ranks else self.ranks,
+            sent=self.owners or [*itertools.chain(*self.sent)],
             received=[*itertools.chain(*self.received)],
             name=self.name,
             notes={"paths": self.paths},
@@ -114,8 +116,8 @@ class XlaCall:
             return values and tuple(values[index] for index in indices)
 
         name = f"{self.name} ({role} of {collective(self.kind, self.grouped)})".lstrip()
-        lists = chosen(self.sent), chosen(self.received), chosen(self.paths)
-        return replace(self, name=name, sent=lists[0], received=lists[1], paths=lists[2])
+        lists: Any = {key: chosen(getattr(self, key)) for key in ("sent", "received", "owners", "paths")}
+        return replace(self, name=name, **lists)
 
     def transposed(
         self,
@@ -129,6 +131,8 @@ class XlaCall:
         They are those of the sum of all ranks' losses. With `horovod_gradient`, allgather and broadcast
         divide them by the number of ranks, and reducescatter multiplies them by it, as Horovod does.
         """
+        if self.owners:
+            raise TypeError("an optimizer's step has no gradient with shard_state=True")
         size, op = len(self.ranks), Average if self.horovod_gradient else Sum
         changed = functools.partial(replace, self, sent=(), received=(), root_rank=0)
         if self.kind == Kind.ALLREDUCE:

@@ -94,8 +94,10 @@ cdef void run_collective(Call* call, Run* run) noexcept nogil:
     call.head.prescale, call.head.postscale = fields.prescale, fields.postscale
     call.head.root, call.head.structure = fields.root, fields.structure
     call.device_type, call.stream = run.device_type, run.stream
-    call.has_splits = fields.kind == <int>ALLTOALL and not run.descriptor.sent.empty()
-    call.splits = run.descriptor.sent
+    if fields.kind == <int>ALLTOALL:
+        call.has_splits, call.splits = not run.descriptor.sent.empty(), run.descriptor.sent
+    elif not rows_vary(fields.kind):
+        call.owners = run.descriptor.sent
     for index in range(fields.tensors):
         buffer = run.operands.items[index]
         add_input(call, <DType>dtypes[buffer.dtype], buffer.shape, buffer.ndim, buffer.data)

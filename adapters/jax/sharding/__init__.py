@@ -1,0 +1,1 @@
+"""`DistributedOptimizer(shard_state=True)`."""

@@ -1,0 +1,1 @@
+"""`DistributedOptimizer(shard_state=True)`, for Keras 3."""

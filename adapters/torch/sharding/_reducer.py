@@ -1,0 +1,192 @@
+"""Reducing gradients to their owners, and giving every rank the owners' gradients or new weights."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from engine.torch._aliasing import fills_its_storage
+from engine.torch._autograd import collectives
+from engine.torch._parameters import ParameterRecord
+from engine.torch._reducer import Reducer
+from engine.torch._tensors import TENSORS
+from engine.torch.sharding._state import Shards, shard
+from engine.training.adapter import Average, Max, Outcome, Sum, calls, refusals
+
+
+class ShardedReducer(Reducer):
+    """After `finish`, a gradient is reduced only on its owner.
+
+    Either `gather_gradients` or `drop_other_gradients` must follow.
+    """
+
+    shards: Shards
+    _reduced: list[ParameterRecord]  # those that have an owner and got a gradient in the last window
+
+    def attach(self, wrapper: torch.optim.Optimizer) -> None:
+        """This changes the wrapped optimizer for good, so it comes after all arguments are accepted."""
+        self.shards = shard(self.optimizer, self.options.process_set)
+        self.shards.follow_ranks()
+        self.shards.deal()
+        self.shards.wrapped_by(wrapper)
+        self._reduced, self.are_scattered = [], False
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def restart(self) -> None:
+        for record in self._reduced if self.are_scattered else ():
+            record.parameter.grad = None
+        self._reduced, self.are_scattered = [], False
+        super().restart()
+
+    def discard(self) -> None:
+        self.are_scattered = False
+        super().discard()
+
+    def _start_pass(self) -> None:
+        self.shards.follow_ranks()
+        self.shards.deal()
+        self.are_scattered = False
+        super()._start_pass()
+
+    def finish(self, outcome: Outcome) -> None:
+        self.shards.follow_ranks()
+        self.shards.deal()
+        self.are_scattered = False
+        super().finish(outcome)
+        self._reduced = [each for each in self._owned_records() if each.parameter.grad is not None]
+        self.are_scattered = True
+
+    def _owners_of(self, indices: Iterable[int]) -> list[int] | None:
+        owners = [self.shards.owners.get(id(self._records[index].parameter), -1) for index in indices]
+        return None if -1 in owners else owners
+
+    def _owned_records(self) -> list[ParameterRecord]:
+        return [each for each in self._records if id(each.parameter) in self.shards.owners]
+
+    def _is_elsewhere(self, record: ParameterRecord) -> bool:
+        return self.shards.owners.is_elsewhere(id(record.parameter))
+
+    def _name(self, role: str) -> str:
+        return self.tracker.namespace.name(self.tracker.key(0), role)
+
+    def _broadcast(self, role: str, records: list[ParameterRecord], tensors: list[Any]) -> None:
+        owners = [self.shards.owners[id(each.parameter)] for each in records]
+        flags = calls.GROUPED | calls.IN_PLACE
+        calls.broadcast_from_owners(
+            TENSORS, flags, tensors, self._name(role), self.options.process_set, owners
+        )
+
+    # Between the reduction and the update.
+
+    def gather_gradients(self) -> None:
+        """Give every rank all reduced gradients. A sparse one is on every rank already."""
+        if not self.are_scattered:
+            return
+        for record in self._reduced:
+            record.owned = None
+            if record.parameter.grad is None:
+                record.parameter.grad = torch.zeros_like(record.parameter)
+        dense = [each for each in self._reduced if not _is_sparse(each)]
+        self._broadcast("gradients", dense, [each.parameter.grad for each in dense])
+        self.are_scattered = False
+
+    def drop_other_gradients(self) -> None:
+        """A gradient that lies in a buffer of the program's must stay there, and is zeroed."""
+        for record in self._reduced if self.are_scattered else ():
+            grad = record.parameter.grad
+            if grad is None or grad.is_sparse:
+                continue
+            if not self._is_elsewhere(record):
+                if self.options.op == Average:
+                    record.owned = weakref.ref(grad), self.shards.owners.position.size
+            elif fills_its_storage(grad):
+                record.parameter.grad = None
+            else:
+                grad.detach().zero_()
+
+    def share_overflow(self) -> None:
+        """If any rank has a non-finite gradient, make one such on every rank, without waiting for a GPU."""
+        dense = [each.parameter for each in self._reduced if not _is_sparse(each)]
+        if not self.are_scattered or not dense:
+            return
+        carrier = min(dense, key=torch.Tensor.numel)
+        own = [
+            each.grad.detach()
+            for each in dense
+            if not self.shards.owners.is_elsewhere(id(each)) and each.grad is not None
+        ]
+        bounds = [
+            bound.to(carrier.device, torch.float32)
+            for each in own
+            if each.numel()
+            for bound in (torch.view_as_real(each) if each.is_complex() else each).aminmax()
+        ]
+        flag = (
+            (torch.stack(bounds) * 0).sum() if bounds else torch.zeros((), device=carrier.device)
+        )  # 0 or NaN
+        collectives.allreduce_(
+            flag, name=self._name("overflow"), op=Sum, process_set=self.options.process_set
+        )
+        if carrier.grad is None:
+            carrier.grad = torch.zeros_like(carrier)
+        carrier.grad.detach().add_(flag)
+
+    def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
+        """Clip by the global norm, for which the ranks exchange only the norm of each gradient."""
+        reduced = set(self._reduced)
+        present = [each for each in self._records if each in reduced or each.parameter.grad is not None]
+        if not present:
+            return torch.tensor(0.0)
+        first, owners = present[0].parameter, self.shards.owners
+        zero = first.new_zeros((), dtype=torch.promote_types(first.real.dtype, torch.float32))
+        norms = torch.stack(
+            [
+                torch.linalg.vector_norm(each.parameter.grad, norm_type).detach().to(zero)
+                if owners.get(id(each.parameter), 0) == owners.position.rank
+                else zero
+                for each in present
+            ]
+        )
+        collectives.allreduce_(norms, name=self._name("norms"), op=Sum, process_set=self.options.process_set)
+        total: torch.Tensor = torch.linalg.vector_norm(norms, norm_type)
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for record in present:
+            if (grad := record.parameter.grad) is not None:
+                grad.detach().mul_(factor.to(grad.device))
+        return total
+
+    # The update.
+
+    def require_same_origin(self) -> None:
+        count = self.shards.loaded_count()
+        bounds = torch.tensor([count, -count], device="cpu")
+        collectives.allreduce_(
+            bounds, name=self._name("loaded"), op=Max, process_set=self.options.process_set
+        )
+        if bounds.sum():
+            raise refusals.partly_loaded_error("load it on every rank, or call broadcast_optimizer_state()")
+
+    def hide_other_gradients(self, *_: Any) -> None:
+        """An optimizer passes over a parameter that has no gradient."""
+        for record in self._records:
+            if record.parameter.grad is not None and self._is_elsewhere(record):
+                self._hidden.append((record.parameter, record.parameter.grad))
+                record.parameter.grad = None
+
+    def show_other_gradients(self) -> None:
+        while self._hidden:
+            parameter, grad = self._hidden.pop()
+            parameter.grad = grad
+
+    def gather_weights(self, *_: Any) -> None:
+        reduced = set(self._reduced)
+        records = [each for each in self._owned_records() if each.parameter.requires_grad or each in reduced]
+        self._broadcast("weights", records, [each.parameter for each in records])
+        for record in records:  # so that autograd refuses a graph from before the step on every rank
+            if self._is_elsewhere(record):
+                torch.autograd.graph.increment_version(record.parameter)
+
+
+def _is_sparse(record: ParameterRecord) -> bool:
+    return record.parameter.grad is not None and record.parameter.grad.is_sparse
