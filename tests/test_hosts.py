@@ -72,6 +72,37 @@ def test_arguments_and_variables_arrive_unchanged_and_the_secret_is_on_no_comman
     assert seen == [[awkward, " ".join(awkward), str(ROOT)]] * 2, result.stderr
 
 
+def test_between_hosts_a_reducescatter_and_a_sharded_step_send_no_more_than_they_must(hosts):
+    """Of 4 MB, a host sends the other's half in a reducescatter, and all in an allreduce or a sharded step."""
+    program = """
+import pathlib, numpy, engine
+from engine.core.tensors._arrays import NUMPY_ARRAYS
+from engine.training.adapter import calls
+
+def megabytes(call):
+    counter = pathlib.Path("/sys/class/net/eth0/statistics/tx_bytes")
+    engine.barrier()
+    before = int(counter.read_text())
+    engine.barrier()
+    call()
+    engine.barrier()
+    return round((int(counter.read_text()) - before) / 1e6)
+
+def sharded_step():
+    request = NUMPY_ARRAYS, calls.GROUPED | calls.IN_PLACE, list(data.reshape(8, -1)), "x", engine.global_process_set
+    calls.reduce_to_owners(*request, [0, 1, 2, 3] * 2, engine.Sum, 1, 1)
+    calls.broadcast_from_owners(*request, [0, 1, 2, 3] * 2)
+
+engine.init()
+data = numpy.ones(1_000_000, numpy.float32)
+print("sent", *map(megabytes, [lambda: engine.reducescatter(data), lambda: engine.allreduce(data), sharded_step]))
+"""
+    output = output_of(
+        *launcher(hosts), *slots(hosts, 2, 2), sys.executable, "-c", program, **hosts.variables
+    )
+    assert re.findall("sent (.*)", output) == ["2 4 4"] * 4
+
+
 @pytest.mark.parametrize("chosen", [[], ["--network-interface", "eth1"]])
 def test_the_data_goes_over_the_chosen_interface_or_one_that_works(hosts, chosen):
     program = "import engine, numpy; engine.init(); engine.allreduce(numpy.ones(1_000_000))"

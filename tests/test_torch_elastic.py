@@ -10,7 +10,7 @@ import torch
 
 import engine.torch as hvd
 from engine.torch.elastic import state as states
-from support.elastic import Faults, Job, replacing_rank_0, say
+from support.elastic import Faults, Job, discovery, replacing_rank_0, say
 from support.ranks import ROOT
 
 pytestmark = pytest.mark.slow
@@ -58,6 +58,7 @@ def main():
     @hvd.elastic.run
     def train(state):
         sgd = hvd.DistributedOptimizer(torch.optim.SGD(head.parameters(), 0.01), backward_passes_per_step=2)
+        first_step = len(state.history)
         while sampler.processed_num < SAMPLES or faults.go_on(len(state.history)):
             sampler.set_epoch(state.epoch)
             for index, rows in enumerate(torch.utils.data.DataLoader(range(SAMPLES), BATCH, sampler=sampler)):
@@ -70,6 +71,8 @@ def main():
                     each.step()
                     each.zero_grad()
                 scheduler.step()
+                if len(state.history) == first_step + 1:
+                    print("has stepped")
                 state.commit()
             state.epoch += 1
 
@@ -86,14 +89,32 @@ def main():
 def test_training_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path, shard_state):
     veteran, newcomer = replacing_rank_0(tmp_path, __file__, step=5, steps=12, shard_state=shard_state)
     assert veteran == newcomer
-    history = veteran["history"]
-    assert [size for size, _ in itertools.groupby(len(batches) for _, batches in history)] == [2, 1, 2]
-    for ours, expected in zip(veteran["weights"], replayed(history), strict=True):
+    check_history(veteran, [2, 1, 2])
+
+
+@pytest.mark.extended
+def test_shares_follow_hosts_that_come_and_go_without_a_failure(tmp_path):
+    (tmp_path / "hold").touch()
+    flags = "-np", 3, "--min-np", 1, discovery(tmp_path, "localhost:3")
+    with Job(tmp_path, *flags, program=__file__, shard_state=True) as job:
+        for entries, size in [(3, 2), (5, 4)]:
+            job.wait_for("has stepped", entries)
+            discovery(tmp_path, f"localhost:{size}")
+        job.wait_for("has stepped", 9)
+        first, *others = job.finish()
+    assert others == [first] * 3
+    check_history(first, [3, 2, 4])
+
+
+def check_history(result, sizes):
+    history = result["history"]
+    assert [size for size, _ in itertools.groupby(len(batches) for _, batches in history)] == sizes
+    for ours, expected in zip(result["weights"], replayed(history), strict=True):
         torch.testing.assert_close(torch.tensor(ours, dtype=torch.float64), expected.detach())
     for _, steps in itertools.groupby(history, key=lambda step: step[0]):
         seen = Counter(row for _, batches in steps for rows in batches for row in rows)
         assert sorted(seen) == list(range(SAMPLES))
-        assert seen.total() <= SAMPLES + 1
+        assert seen.total() < SAMPLES + max(sizes)
 
 
 @pytest.mark.parametrize("shard_state", [pytest.param(False, marks=pytest.mark.extended), True])

@@ -310,6 +310,20 @@ def test_two_optimizers_that_share_parameters(job):
         assert_same_outcome(rank, size, loop)
 
 
+@pytest.mark.extended
+def test_a_compiled_step(job):
+    @job.run
+    def _(rank, size):
+        def loop(model, optimizer, ranks):
+            step = torch.compile(lambda: optimizer.step(), backend="eager")
+            for number in range(3):
+                optimizer.zero_grad()
+                loss_of(model, ranks, number).backward()
+                step()
+
+        assert_same_outcome(rank, size, loop, sgd)
+
+
 def test_a_process_set(job):
     @job.run
     def _(rank, size):
@@ -509,3 +523,23 @@ def test_a_broadcast_keeps_the_layout_that_a_fused_optimizer_relies_on(job, shar
         steps(model, optimizer)
         steps(alone, plain)
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_shares_that_were_lost_with_the_ranks_are_missed(job):
+    @job.run
+    def _(rank, size):
+        model, optimizer, alone, plain = sharded_twins(Net(), adamw)
+        both(rank, size, optimizer, model, plain, alone)
+        full = hvd.full_state_dict(optimizer)
+        try:
+            hvd.shutdown()
+            hvd.init([1, 2, 0])
+            with pytest.raises(
+                RuntimeError, match=f"state of rank {rank} of 3, but it is now rank {hvd.rank()}"
+            ):
+                optimizer.step()
+            optimizer.load_state_dict(full)
+            both(rank, size, optimizer, model, plain, alone)
+        finally:
+            hvd.shutdown()
+            hvd.init()

@@ -66,7 +66,7 @@ class Shards(ShardedState):
 
     def __init__(self, trainer: Any, process_set: ProcessSet) -> None:
         self.process_set, self.owners = process_set, Owners(Position.within(process_set))
-        self._trainer = weakref.proxy(trainer)
+        self._trainer: Any = weakref.proxy(trainer)
         self._has_stepped = False
 
     def deal(self, parameters: Sequence[Any]) -> dict[int, int]:
@@ -161,7 +161,7 @@ def _array(data: Any, is_numpy: bool) -> Any:
 
 def _bytes_of(parameter: Any) -> int:
     array = parameter.list_data()[0]
-    return int(array.size) * numpy.dtype(array.dtype).itemsize
+    return int(array.size * numpy.dtype(array.dtype).itemsize)
 
 
 @raising_mxnet_errors

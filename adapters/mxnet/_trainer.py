@@ -18,6 +18,8 @@ class DistributedTrainer(mx.gluon.Trainer):
     """A `gluon.Trainer` whose `step()` and `allreduce_grads()` average the gradients, without waiting."""
 
     __module__ = "engine.mxnet"
+    _optimizer: Any
+    _updaters: list[Any]
 
     def __init__(
         self,

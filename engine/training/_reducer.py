@@ -166,7 +166,8 @@ class Reducer(VariableAccess):
         return self._send([entry for entry, _ in present], tensors, self.name("gradients", f"{role}all"), op)
 
     def _send(self, entries: list[Entry], tensors: list[Any], name: str, op: int) -> list[tuple[Entry, Any]]:
-        found = [(self.owners or {}).get(self.identity(entry.variable), -1) for entry in entries]
+        owners = self.owners
+        found = [-1 if owners is None else owners.get(self.identity(each.variable), -1) for each in entries]
         results = self._allreduce(tensors, name, op, () if -1 in found else tuple(found)) if tensors else []
         return list(zip(entries, results, strict=True))
 

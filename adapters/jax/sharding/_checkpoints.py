@@ -34,6 +34,7 @@ def gathered(state: ShardedState, root_rank: int | None = None) -> ShardedState 
         for index, each in enumerate(leaves_of(state))
         if not _state.is_elsewhere(each)
     }
+    shares: list[Any] | None
     if now.size == 1:
         shares = [(layout.position, {index: each.copy() for index, each in own.items()})]
     elif (shares := adapter.gather_copies((layout.position, own), layout.process_set, root_rank)) is None:

@@ -72,9 +72,8 @@ class Slots:
         """Note a slot, and empty it if its weight is another rank's."""
         if self.owner(weight) is None:
             return
-        self.slots[id(variable)] = self.slots.pop(id(variable), None) or Slot(
-            variable, weight, variable.shape
-        )
+        # One that was noted during the build moves to the end, so that the order is that of `add_all`.
+        self.slots[id(variable)] = self.slots.pop(id(variable), Slot(variable, weight, variable.shape))
         variable._engine_share = self
         if self.is_elsewhere(weight) and id(variable) not in self._others:
             self.set(variable, on_host(variable))

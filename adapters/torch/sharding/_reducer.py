@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,13 @@ from engine.torch._reducer import Reducer
 from engine.torch._tensors import TENSORS
 from engine.torch.sharding._state import Shards, shard
 from engine.training.adapter import Average, Max, Outcome, Sum, calls, refusals
+
+Method = TypeVar("Method")
+
+
+def _not_compiled(method: Method) -> Method:
+    """Unlike torch.compiler.disable, this does not import the compiler until the method is called."""
+    return torch._disable_dynamo(method)  # type: ignore[attr-defined, no-any-return, call-overload]
 
 
 class ShardedReducer(Reducer):
@@ -49,6 +56,7 @@ class ShardedReducer(Reducer):
         self.are_scattered = False
         super()._start_pass()
 
+    @_not_compiled
     def finish(self, outcome: Outcome) -> None:
         self.shards.follow_ranks()
         self.shards.deal()
@@ -79,6 +87,7 @@ class ShardedReducer(Reducer):
 
     # Between the reduction and the update.
 
+    @_not_compiled
     def gather_gradients(self) -> None:
         """Give every rank all reduced gradients. A sparse one is on every rank already."""
         if not self.are_scattered:
@@ -91,6 +100,7 @@ class ShardedReducer(Reducer):
         self._broadcast("gradients", dense, [each.parameter.grad for each in dense])
         self.are_scattered = False
 
+    @_not_compiled
     def drop_other_gradients(self) -> None:
         """A gradient that lies in a buffer of the program's must stay there, and is zeroed."""
         for record in self._reduced if self.are_scattered else ():
@@ -105,6 +115,7 @@ class ShardedReducer(Reducer):
             else:
                 grad.detach().zero_()
 
+    @_not_compiled
     def share_overflow(self) -> None:
         """If any rank has a non-finite gradient, make one such on every rank, without waiting for a GPU."""
         dense = [each.parameter for each in self._reduced if not _is_sparse(each)]
@@ -132,6 +143,7 @@ class ShardedReducer(Reducer):
             carrier.grad = torch.zeros_like(carrier)
         carrier.grad.detach().add_(flag)
 
+    @_not_compiled
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         """Clip by the global norm, for which the ranks exchange only the norm of each gradient."""
         reduced = set(self._reduced)
@@ -158,7 +170,15 @@ class ShardedReducer(Reducer):
 
     # The update.
 
-    def require_same_origin(self) -> None:
+    @_not_compiled
+    def begin_update(self) -> None:
+        self.shards.follow_ranks()
+        self.shards.deal()
+        if self.communicates:
+            self._require_same_origin()
+            self.shards.drop_other_shares()
+
+    def _require_same_origin(self) -> None:
         count = self.shards.loaded_count()
         bounds = torch.tensor([count, -count], device="cpu")
         collectives.allreduce_(
@@ -167,6 +187,7 @@ class ShardedReducer(Reducer):
         if bounds.sum():
             raise refusals.partly_loaded_error("load it on every rank, or call broadcast_optimizer_state()")
 
+    @_not_compiled
     def hide_other_gradients(self, *_: Any) -> None:
         """An optimizer passes over a parameter that has no gradient."""
         for record in self._records:
@@ -174,11 +195,13 @@ class ShardedReducer(Reducer):
                 self._hidden.append((record.parameter, record.parameter.grad))
                 record.parameter.grad = None
 
+    @_not_compiled
     def show_other_gradients(self) -> None:
         while self._hidden:
             parameter, grad = self._hidden.pop()
             parameter.grad = grad
 
+    @_not_compiled
     def gather_weights(self, *_: Any) -> None:
         reduced = set(self._reduced)
         records = [each for each in self._owned_records() if each.parameter.requires_grad or each in reduced]

@@ -75,15 +75,12 @@ class Sharded(Distributed):
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        reducer, shards = self._reducer, self._reducer.shards
-        shards.follow_ranks()
-        shards.deal()
-        with super()._stepping(), shards.trusted(), ExitStack() as stack:
+        reducer = self._reducer
+        reducer.begin_update()
+        with super()._stepping(), reducer.shards.trusted(), ExitStack() as stack:
             if not reducer.communicates:
                 yield
                 return
-            reducer.require_same_origin()
-            shards.drop_other_shares()
             self._evaluations = 0
             stack.callback(reducer.show_other_gradients)
             self._serve_step_hooks(stack)

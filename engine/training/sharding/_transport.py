@@ -22,7 +22,7 @@ def numpy_only(value: Any) -> Any:
     return NotImplemented
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, reduce: Reduce) -> None:
         self.file, self.buffers, self._reduce = io.BytesIO(), list[pickle.PickleBuffer](), reduce
         super().__init__(self.file, 5, self.buffers.append)
