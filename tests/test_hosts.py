@@ -73,7 +73,7 @@ def test_arguments_and_variables_arrive_unchanged_and_the_secret_is_on_no_comman
 
 
 def test_between_hosts_a_reducescatter_and_a_sharded_step_send_no_more_than_they_must(hosts):
-    """Of 4 MB, a host sends the other's half in a reducescatter, and all in an allreduce or a sharded step."""
+    """Of 4 MB, a host sends half in a reducescatter, and all in an allreduce or a sharded step."""
     program = """
 import pathlib, numpy, engine
 from engine.core.tensors._arrays import NUMPY_ARRAYS
@@ -89,13 +89,15 @@ def megabytes(call):
     return round((int(counter.read_text()) - before) / 1e6)
 
 def sharded_step():
-    request = NUMPY_ARRAYS, calls.GROUPED | calls.IN_PLACE, list(data.reshape(8, -1)), "x", engine.global_process_set
+    flags = calls.GROUPED | calls.IN_PLACE
+    request = NUMPY_ARRAYS, flags, list(data.reshape(8, -1)), "x", engine.global_process_set
     calls.reduce_to_owners(*request, [0, 1, 2, 3] * 2, engine.Sum, 1, 1)
     calls.broadcast_from_owners(*request, [0, 1, 2, 3] * 2)
 
 engine.init()
 data = numpy.ones(1_000_000, numpy.float32)
-print("sent", *map(megabytes, [lambda: engine.reducescatter(data), lambda: engine.allreduce(data), sharded_step]))
+steps = lambda: engine.reducescatter(data), lambda: engine.allreduce(data), sharded_step
+print("sent", *map(megabytes, steps))
 """
     output = output_of(
         *launcher(hosts), *slots(hosts, 2, 2), sys.executable, "-c", program, **hosts.variables

@@ -27,6 +27,13 @@ class Lamb(optim.Optimizer):
     def __init__(self, params, lr=0.01, max_norm=None):
         super().__init__(params, {"lr": lr, "max_norm": max_norm})
 
+    def load_state_dict(self, state):
+        """It undoes PyTorch's casts, as the optimizers of pytorch_optimizer do."""
+        super().load_state_dict(state)
+        for number, saved in state["state"].items():
+            parameter = self.param_groups[0]["params"][number]
+            self.state[parameter] = {key: self.state[parameter][key].to(each) for key, each in saved.items()}
+
     @torch.no_grad()
     def step(self, closure=None):
         pairs = [(g, p) for g in self.param_groups for p in g["params"] if p.grad is not None]
@@ -91,6 +98,7 @@ def test_any_optimizer_gives_the_one_process_result_and_state(job, name):
         full, expected = hvd.full_state_dict(optimizer), plain.state_dict()
         torch.testing.assert_close(full["state"], expected["state"])
         assert full["param_groups"] == expected["param_groups"]
+        optimizer.load_state_dict(full)
         holders = hvd.allgather_object([bool(optimizer.state.get(each)) for each in model.parameters()])
         assert max(map(sum, zip(*holders, strict=True))) == 1 and all(map(any, holders))
         warnings.resetwarnings()

@@ -1,7 +1,7 @@
 """The state of an optimizer of which each rank keeps a share."""
 
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,10 +26,10 @@ class Shards(ShardedState):
         self._others: dict[torch.Tensor, Any] | None = {}  # the loaded state of other ranks' parameters
         self._loading: dict[torch.Tensor, Any] = {}  # the same, until the load has succeeded
         self._is_trusted = False  # whether the optimizer is being used by way of the engine
-        optimizer.register_state_dict_post_hook(self._mark_incomplete)
-        optimizer.register_load_state_dict_pre_hook(self._keep_own_share)
-        optimizer.register_load_state_dict_post_hook(self.note_loaded, prepend=True)
-        optimizer.register_step_pre_hook(self._refuse_plain_step)
+        optimizer.register_state_dict_post_hook(self._unless_trusted(self._mark_incomplete))
+        optimizer.register_load_state_dict_pre_hook(self._unless_trusted(self.own_share))
+        optimizer.register_load_state_dict_post_hook(self._unless_trusted(self.note_loaded), prepend=True)
+        optimizer.register_step_pre_hook(self._unless_trusted(self._refuse_plain_step))
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -82,6 +82,9 @@ class Shards(ShardedState):
         self._parameters, self._others, self._loading = [], self._loading, {}
         self.deal()
 
+    def _unless_trusted(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: None if self._is_trusted else hook(*arguments)
+
     def _trainable(self) -> Iterator[torch.Tensor]:
         return (each for each in self._listed() if each.requires_grad and not is_lazy(each))
 
@@ -93,16 +96,16 @@ class Shards(ShardedState):
         return dict(zip(numbers, self._listed(), strict=True))
 
     def _mark_incomplete(self, optimizer: torch.optim.Optimizer, state: StateDict) -> None:
-        if not self._is_trusted and self.owners.position.size > 1:
+        if self.owners.position.size > 1:
             refusals.warn_of_share("state_dict()")
             for group in state["param_groups"]:
                 group["params"] = IncompleteState(self.owners.position, group["params"])
 
-    def _keep_own_share(self, optimizer: torch.optim.Optimizer, state: StateDict) -> StateDict | None:
+    def own_share(self, optimizer: torch.optim.Optimizer, state: StateDict) -> StateDict:
         """Keep the other ranks' shares from the optimizer, which would copy them to its devices."""
         lengths = [len(group["params"]) for group in state["param_groups"]]
         if lengths != [len(group["params"]) for group in optimizer.param_groups]:
-            return None  # PyTorch refuses it
+            return state  # PyTorch refuses it
         owners = Owners(Position.within(self.process_set))
         owners.deal({id(each): each.nbytes for each in self._trainable()})
         others = {n: each for n, each in self._numbered(state).items() if owners.is_elsewhere(id(each))}
@@ -110,7 +113,7 @@ class Shards(ShardedState):
         return state | {"state": {n: each for n, each in state["state"].items() if n not in others}}
 
     def _refuse_plain_step(self, *_: Any) -> None:
-        if not self._is_trusted and self.owners.position.size > 1:
+        if self.owners.position.size > 1:
             raise RuntimeError(
                 "this optimizer's state is sharded, so step with the DistributedOptimizer that has "
                 "shard_state=True, or load full_state_dict() into a new optimizer"

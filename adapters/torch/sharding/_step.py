@@ -34,13 +34,12 @@ class Sharded(Distributed):
             return self._reducer.clip(max_norm, norm_type)
         return super().clip_grad_norm_(max_norm, norm_type)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Take this rank's share of a full state, which may come from any number of ranks."""
         shards = self._reducer.shards
-        owners = shards.owners
-        super().load_state_dict(*args, **kwargs)
-        if shards.owners is owners:  # the optimizer has its own way of loading, which calls no hooks
-            shards.note_loaded()
+        with shards.trusted():  # the hooks would not do, since an optimizer may load in a way of its own
+            super().load_state_dict(shards.own_share(self, state_dict), *args, **kwargs)
+        shards.note_loaded()
 
     def _reduce(self, outcome: Outcome = Outcome.USED) -> None:
         super()._reduce(outcome)
