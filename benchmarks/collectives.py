@@ -13,7 +13,8 @@ from typing import Any
 
 from harness import OURS, Case, report, start
 
-SIZES = {"64 KiB": (1 << 16, 100), "1 MiB": (1 << 20, 40), "64 MiB": (1 << 26, 2)}  # and calls in a sample
+# Each size's bytes, and the calls in a sample. The smallest has one element for each rank.
+SIZES = {"4 B": (0, 100), "64 KiB": (1 << 16, 100), "1 MiB": (1 << 20, 40), "64 MiB": (1 << 26, 2)}
 Call = Callable[[], Any]
 
 
@@ -144,7 +145,7 @@ if __name__ == "__main__":
         **{each.__name__: each for each in (allgather, broadcast, alltoall, reducescatter)},
     }
     cases = {
-        f"{what}, {label}": functools.partial(make, nbytes // 4, calls)
+        f"{what}, {label}": functools.partial(make, max(nbytes // 4, size), calls)
         for (what, make), (label, (nbytes, calls)) in itertools.product(makers.items(), SIZES.items())
     }
     if size == 2:

@@ -23,7 +23,7 @@ class Cluster:
     def __init__(self, size: int, per_host: int) -> None:
         self.ranks = [SimulatedRank(rank, size, 16384, 0, 0, 128 << 20) for rank in range(size)]
         self.members = [list(range(first, min(first + per_host, size))) for first in range(0, size, per_host)]
-        self.hosts = [SimulatedHost(self.members, host) for host in range(len(self.members))]
+        self.hosts = [SimulatedHost(self.members, host, True) for host in range(len(self.members))]
 
     def step(self, tensors: int, skew: int, generator: random.Random) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -58,8 +58,6 @@ class Cluster:
         plans = []
         for host, members in zip(self.hosts, self.members, strict=True):
             heard = host.messages()
-            if heard != messages:
-                raise AssertionError("a host did not get every rank's message")
             plans += [self.ranks[member].decide(heard) for member in members]
         if any(plan != plans[0] for plan in plans):
             raise AssertionError("the ranks made different plans")

@@ -53,6 +53,11 @@ def _flag(text: str) -> bool:
     return _one_of(("0", "1", "false", "true"))(text) in ("1", "true")
 
 
+def _flag_or_auto(text: str) -> bool | None:
+    chosen = _one_of(("auto", "0", "1", "false", "true"))(text)
+    return None if chosen == "auto" else _flag(chosen)
+
+
 def _timeline(text: str) -> str:
     # In Horovod, DYNAMIC enables start_timeline(). Here that call is always allowed.
     return "" if text == "DYNAMIC" else text
@@ -94,9 +99,11 @@ class Settings:
     gpu_half_sums: bool = _setting(False, _flag)
     gpu_ipc: bool = _setting(True, _flag)
     host_id: str = _setting("", str)
+    non_temporal: bool | None = _setting(None, _flag_or_auto, shared=True)
     peer_timeout: float = _setting(30.0, positive_seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")
     record_dir: str = _setting("", str)
     simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))
+    single_copy: bool | None = _setting(None, _flag_or_auto, shared=True)
     stall_check_disable: bool = _setting(False, _flag)
     stall_check_time_seconds: float = _setting(60.0, positive_seconds)
     stall_shutdown_time_seconds: float = _setting(0.0, _seconds_or_never)

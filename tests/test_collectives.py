@@ -17,13 +17,16 @@ SHAPES = [(), (0,), (3, 0, 2), (1,), (7, 5), (13, 161)]
 TINY = {"ENGINE_CHUNK_BYTES": 320, "ENGINE_CACHE_CAPACITY": 3}  # so that small tensors reach the edge cases
 SMALL = {"ENGINE_CHUNK_BYTES": 6000, "ENGINE_CACHE_CAPACITY": 3}
 WINDOWS = {"ENGINE_CHUNK_BYTES": 30_000}
+DIRECT = {"ENGINE_SINGLE_COPY": 1, "ENGINE_NON_TEMPORAL": 1}
 EXACT = {"ENGINE_DETERMINISTIC": 1}
 JOBS = {
     "shm-1": ("shm", 1, {}),
     "shm-2": ("shm", 2, {}),
     "shm-2-tiny": ("shm", 2, TINY),
     "shm-3-tiny": ("shm", 3, TINY | {"ENGINE_SIMD": "baseline"}),
+    "shm-2-direct": ("shm", 2, DIRECT),
     "shm-4": ("shm", 4, {}),
+    "shm-3-small-direct": ("shm", 3, SMALL | DIRECT),
     "shm-8": ("shm", 8, {}),
     "gloo-2": ("gloo", 2, {}),
     "gloo-4": ("gloo", 4, {}),
@@ -31,7 +34,7 @@ JOBS = {
     "openmpi-2": ("openmpi", 2, {}),
     "openmpi-3-small": ("openmpi", 3, SMALL),
     "mpich-3": ("mpich", 3, {}),
-    "gloo-2x2": ("gloo", "aabb", {}),
+    "gloo-2x2": ("gloo", "aabb", DIRECT),
     "gloo-uneven-small": ("gloo", "abacb", SMALL),
     "mpich-uneven-exact": ("mpich", "aab", EXACT),
     "openmpi-2x2-small": ("openmpi", "abba", SMALL),

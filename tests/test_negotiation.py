@@ -127,13 +127,17 @@ def test_repeated_calls_hit_the_cache_and_take_one_exchange(pair):
             engine.allreduce(np.ones(5))
             engine.barrier()
             engine.allgather(np.ones((rows, 2)))
+            engine.broadcast(np.ones(3), 1)
+            engine.reducescatter(np.ones(3))
+            engine.alltoall(np.ones(rows), [rows // 2, rows - rows // 2])
+            engine.allgather(np.ones((rows + 1, 5000)))  # only the row counts go with the announcement
 
         step(1)
         before = counters()
         for rows in range(20):
             step(rows + rank)
         change = {key: value - before[key] for key, value in counters().items()}
-        assert change == {"hits": 100, "misses": 0, "rounds": 100, "operations": 20}
+        assert change == {"hits": 180, "misses": 0, "rounds": 180, "operations": 20}
 
 
 @pytest.mark.parametrize(("threshold", "operations"), [(0, 100), (4000, 10), (1 << 20, 1)])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from engine.backends._interface import Kind
-from engine.core.negotiation._simulation import SimulatedRank
+from engine.core.negotiation._simulation import SimulatedHost, SimulatedRank
 
 INT32, FLOAT32 = 5, 11
 
@@ -20,6 +20,19 @@ class Call(NamedTuple):
     kind: Kind
     name: str | None
     tensors: list
+
+
+def as_merged(messages, per_host):
+    """What each rank hears if the messages go between hosts."""
+    ranks = list(range(len(messages)))
+    members = [ranks[first : first + per_host] for first in ranks[::per_host]]
+    hosts = [SimulatedHost(members, host, True) for host in range(len(members))]
+    for host, own in zip(hosts, members, strict=True):
+        host.begin([messages[rank] for rank in own])
+    for step in range(hosts[0].steps):
+        for target, packet in [host.send(step) for host in hosts]:
+            hosts[target].receive(step, packet)
+    return [hosts[rank // per_host].messages() for rank in ranks]
 
 
 class World:
@@ -63,7 +76,9 @@ class World:
 
     def _finish_round(self):
         messages = [self.posted.pop(rank) for rank in range(len(self.ranks))]
-        decisions = [rank.decide(messages) for rank in self.ranks]
+        # The first rank goes by the messages as they were posted, and the others by what their hosts merged.
+        heard = [messages, *as_merged(messages, 1 + len(self.plans) % 3)[1:]]
+        decisions = [rank.decide(each) for rank, each in zip(self.ranks, heard, strict=True)]
         plan = decisions[0][0]
         assert all(other == plan for other, _ in decisions)
         assert len(set(plan["cache"].values())) == len(plan["cache"]) <= self.capacity

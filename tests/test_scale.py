@@ -44,3 +44,4 @@ def test_1024_ranks_plan_alike_and_cached_steps_send_little():
         int, re.search(r"128 +(\d+) +cached +(\d+) +(\d+) +(\d+)", output).groups()
     )
     assert (hops, rounds, messages, sent) == (7, 8, 8 * 7 * 2, 8 * 7 * 48)
+    assert int(re.search(r"cached, skewed +\d+ +\d+ +(\d+)", output)[1]) <= sent

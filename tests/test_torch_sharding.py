@@ -364,6 +364,15 @@ def test_what_cannot_work_is_refused_by_name(job):
         def first_step(self):
             pass
 
+    class Adaptive(optim.SGD):
+        """As in Prodigy and D-Adaptation, a sum over all tensors changes the step, but only in time."""
+
+        def step(self):
+            for group in self.param_groups:
+                total = sum(float(each.grad.abs().sum()) for each in group["params"] if each.grad is not None)
+                group["total"] = group.get("total", 0.0) + total
+            super().step()
+
     class Lookahead(optim.SGD):
         def __init__(self, params):
             self.base = optim.Adam(params)
@@ -373,7 +382,7 @@ def test_what_cannot_work_is_refused_by_name(job):
     def _(rank, size):
         model = Net()
         wrap = functools.partial(hvd.DistributedOptimizer, shard_state=True)
-        for make in (optim.LBFGS, SAM, Lookahead, functools.partial(Lamb, lr=0.0, max_norm=1.0)):
+        for make in (optim.LBFGS, SAM, Adaptive, Lookahead, functools.partial(Lamb, lr=0.0, max_norm=1.0)):
             optimizer = make(model.parameters())
             with pytest.raises(
                 ValueError, match=f"shard_state=True cannot work with {type(optimizer).__name__}"

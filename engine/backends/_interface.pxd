@@ -31,6 +31,11 @@ cdef struct Message:
     int64_t bytes
 
 
+# Turns a message of that many bytes into one that can stand for both it and another, and returns its new
+# length, which is no greater. It returns -1 and changes nothing if the two must travel apart.
+ctypedef int64_t (*Merge)(char* message, int64_t bytes, Message other) noexcept nogil
+
+
 # One fused collective. `sends` and `receives` each hold either one segment list, or one for each rank (*).
 #
 #                  sends   receives
@@ -57,6 +62,8 @@ cdef class Backend:
     # The core may send a small tensor inside a round's message, and reduce it in rank order. A back end
     # forbids that if its own allreduce would give different bits.
     cdef bint forbids_payloads
+    cdef int64_t payload_limit  # if not 0, a larger tensor is faster as an operation
+    cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones
 
     cdef char* send_buffer(self) noexcept nogil
     cdef int post(self, int64_t bytes) except -1 nogil
@@ -80,6 +87,7 @@ cdef class Fabric:
 
     cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair)
     cdef int mark_alive(self) except -1 nogil
+    cdef void mark_halted(self) noexcept nogil
     cdef void mark_left(self) noexcept nogil
     cdef PeerFailure peer_failure(self) noexcept nogil
     cdef PeerFailure report(self, PeerFailure failure) noexcept nogil

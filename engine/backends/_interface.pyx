@@ -12,6 +12,10 @@ A *round* is an allgather of one small message from each rank, which the core us
 cdef class Backend:
     """The communicator of one process set. All its ranks run the same rounds and operations in one order."""
 
+    def traffic(self):
+        """Counts of what this rank has moved, for the back ends that keep any."""
+        return {}
+
     cdef char* send_buffer(self) noexcept nogil:
         """Return where to write this rank's next message. It has `message_limit` bytes, aligned to 8."""
         return NULL
@@ -66,6 +70,9 @@ cdef class Fabric:
     cdef int mark_alive(self) except -1 nogil:
         """Count this rank as alive until the calling thread calls `mark_left` or dies."""
         raise NotImplementedError
+
+    cdef void mark_halted(self) noexcept nogil:
+        """Note that this rank gives up its operations. After this, their tensors may change or be freed."""
 
     cdef void mark_left(self) noexcept nogil:
         pass

@@ -86,6 +86,9 @@ cdef int extend_by_range(
 ) except -1 nogil
 cdef void read_range(SegmentList* seglist, int64_t offset, int64_t bytes, char* target) noexcept nogil
 cdef void write_range(SegmentList* seglist, int64_t offset, int64_t bytes, const char* source) noexcept nogil
+cdef void move_non_temporal(
+    SegmentList* seglist, int64_t offset, int64_t bytes, char* flat, bint reading
+) noexcept nogil
 cdef void copy_range(SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes) noexcept nogil
 cdef void reduce_range(
     const Reduction* reduction, SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes,

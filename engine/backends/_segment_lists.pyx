@@ -4,6 +4,7 @@ A *segment list* addresses ranges of several tensors as one flat buffer. A *run*
 lies within one segment.
 """
 
+from engine.backends._processor cimport copy_non_temporal, finish_non_temporal
 from engine.backends._reduction cimport Operands, apply_reduction
 from engine.backends._views cimport read_view, write_view
 
@@ -50,6 +51,25 @@ cdef void write_range(SegmentList* seglist, int64_t offset, int64_t bytes, const
         write_view(run.view, run.first, run.bytes, source)
         offset += run.bytes
         source += run.bytes
+
+
+cdef void move_non_temporal(
+    SegmentList* seglist, int64_t offset, int64_t bytes, char* flat, bint reading
+) noexcept nogil:
+    """`read_range` or `write_range`, with stores that bypass the caches wherever the bytes are contiguous."""
+    cdef int64_t end = offset + bytes_within(seglist, offset, bytes)
+    cdef Run run
+    while offset < end:
+        run = run_at(seglist, offset, end - offset)
+        if run.data != NULL:
+            copy_non_temporal(flat if reading else run.data, run.data if reading else flat, run.bytes)
+        elif reading:
+            read_view(run.view, run.first, run.bytes, flat)
+        else:
+            write_view(run.view, run.first, run.bytes, flat)
+        offset += run.bytes
+        flat += run.bytes
+    finish_non_temporal()
 
 
 cdef void copy_range(SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes) noexcept nogil:

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
 
@@ -27,5 +27,6 @@ cdef inline void set_contiguous(View* view, char* data, int64_t bytes, int64_t i
 
 
 cdef int set_strided(View* view, char* data, int64_t itemsize, const Axis* axes, int ndim) except -1 nogil
+cdef uint32_t dense_layout(int64_t itemsize, const Axis* axes, int ndim) noexcept nogil
 cdef void read_view(const View* view, int64_t offset, int64_t bytes, char* target) noexcept nogil
 cdef void write_view(const View* view, int64_t offset, int64_t bytes, const char* source) noexcept nogil

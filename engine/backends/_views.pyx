@@ -6,6 +6,7 @@ from libc.string cimport memcpy, memset
 
 cdef enum:
     MOST_ROWS = 128  # the most rows copied together, so that their cache lines fit the L1 cache
+    MOST_ORDERED_AXES = 8  # a layout's code has four bits for each
 
 
 cdef int set_strided(View* view, char* data, int64_t itemsize, const Axis* axes, int ndim) except -1 nogil:
@@ -31,6 +32,30 @@ cdef int set_strided(View* view, char* data, int64_t itemsize, const Axis* axes,
             view.axes.pop_back()
         view.axes.push_back(axis)
     return 0
+
+
+cdef uint32_t dense_layout(int64_t itemsize, const Axis* axes, int ndim) noexcept nogil:
+    """A code for the order of the axes in memory, if the tensor has no gaps or overlaps, and otherwise 0.
+
+    Tensors with the same shape and code have each element at the same offset, as two channels-last ones do.
+    """
+    cdef int64_t stride = itemsize
+    cdef uint32_t code = 0
+    cdef int left = 0, i
+    if ndim > MOST_ORDERED_AXES:
+        return 0
+    for i in range(ndim):
+        left += axes[i].length != 1
+    while left:
+        for i in range(ndim):
+            if axes[i].length > 1 and axes[i].stride == stride:
+                break
+        else:
+            return 0
+        code = code << 4 | i + 1
+        stride *= axes[i].length
+        left -= 1
+    return code
 
 
 cdef inline void copy_items(

@@ -40,8 +40,11 @@ def _trial(
             for parameter, each in zip(parameters, gradients, strict=True):
                 parameter.grad = None if each is None else torch.tensor(each, device=device)
             twin.step()
-    kept = [parameters[0], *filter(torch.is_tensor, twin.state[parameters[0]].values())]
-    return [each.detach().cpu().double().numpy() for each in kept]
+    common = [each for key, each in twin.state.items() if not torch.is_tensor(key)]
+    tables = [twin.state[parameters[0]], *twin.param_groups, vars(twin), *common]
+    values = [each for table in tables for each in (table.values() if isinstance(table, dict) else [table])]
+    kept = [parameters[0], *(each for each in values if isinstance(each, float | torch.Tensor))]
+    return [torch.as_tensor(each, dtype=torch.float64).detach().cpu().numpy() for each in kept]
 
 
 def _twin(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> Any:

@@ -36,6 +36,7 @@ cdef class NetworkBackend(Backend):
 
     cdef int post(self, int64_t bytes) except -1 nogil:
         self.posted_bytes = bytes
+        self.rounds.allgather.merge = self.merge
         self.transport.fiber.assign(run_round, <void*>self)
         return 0
 
@@ -57,6 +58,8 @@ cdef class NetworkBackend(Backend):
         self.transport.moved = False
         self.transport.fiber.resume()
         if self.transport.fiber.busy():
+            if self.local is not None:
+                self.local.advance()
             return MOVED if self.transport.moved else BLOCKED
         self.transport.steps += 1
         return DONE
@@ -165,6 +168,9 @@ cdef class NetworkFabric(Fabric):
 
     cdef int mark_alive(self) except -1 nogil:
         return self.host.mark_alive()
+
+    cdef void mark_halted(self) noexcept nogil:
+        self.host.mark_halted()
 
     cdef void mark_left(self) noexcept nogil:
         self.host.mark_left()

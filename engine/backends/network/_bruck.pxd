@@ -1,13 +1,14 @@
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from engine.backends._interface cimport Message
+from engine.backends._interface cimport Merge, Message
 
 
 cdef class BruckAllgather:
     cdef int host
     cdef int hosts
     cdef readonly int steps
+    cdef Merge merge  # or NULL
     cdef vector[int] ends  # ends[d] is the number of members on this host and the d hosts before it
     cdef vector[int] members  # the sender of each message in `held`
     cdef vector[Message] held  # the messages that this host has so far

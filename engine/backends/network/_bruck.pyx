@@ -3,7 +3,7 @@
 A host holds its own members' messages, then those of the host before it, and so on round the ring. In step k
 it sends what it holds to the host 2^k ahead and receives from the host 2^k behind, which doubles what it
 holds. A *packet* is a list of messages as it is sent. It is run-length encoded, because in steady training
-most ranks send the same message.
+most ranks send the same message. Messages that differ make one run too, if `merge` can make one of them.
 """
 
 cimport cython
@@ -54,7 +54,9 @@ cdef class BruckAllgather:
         cdef int i
         packet.clear()
         for i in range(count):
-            if i == 0 or not are_equal(messages[i], messages[i - 1]):
+            if i == 0 or not (
+                are_equal(messages[i], messages[i - 1]) or merge_last(self, packet, at, messages[i])
+            ):
                 at = packet.size()
                 packet.resize(at + entry_bytes(messages[i].bytes))
                 (<Entry*>(packet.data() + at)).bytes = messages[i].bytes
@@ -83,3 +85,13 @@ cdef class BruckAllgather:
         cdef size_t i
         for i in range(self.held.size()):
             messages[self.members[i]] = self.held[i]
+
+
+cdef int merge_last(BruckAllgather self, vector[char]* packet, size_t at, Message message) except -1 nogil:
+    """Merge a message into the packet's last entry, which is at that offset. Return whether it could be."""
+    cdef Entry* entry = <Entry*>(packet.data() + at)
+    cdef int64_t bytes = -1 if self.merge == NULL else self.merge(<char*>(entry + 1), entry.bytes, message)
+    if bytes >= 0:
+        entry.bytes = bytes
+        packet.resize(at + entry_bytes(bytes))
+    return bytes >= 0

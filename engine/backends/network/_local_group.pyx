@@ -1,6 +1,7 @@
 """The members of a process set that are on this rank's host.
 
 This wraps their non-blocking shared-memory back end in calls that wait by pausing the transport's fiber.
+Operations are queued, and also advance while the fiber waits for the network.
 """
 
 cimport cython
@@ -22,25 +23,34 @@ cdef class LocalGroup:
             wait(self)
         return 0
 
-    cdef Operation* prepare(self, Kind kind, int64_t longest) except NULL nogil:
-        self.operation.kind = kind
-        self.operation.longest = longest
-        self.operation.root = 0
-        reset_lists(&self.operation.sends, self.backend.size)
-        reset_lists(&self.operation.receives, self.backend.size)
-        return &self.operation
+    cdef Operation* prepare(self, Operation* op, Kind kind, int64_t longest) except NULL nogil:
+        op.kind, op.longest, op.root, op.to_root = kind, longest, 0, False
+        reset_lists(&op.sends, self.backend.size)
+        reset_lists(&op.receives, self.backend.size)
+        return op
 
-    cdef int run(self) except -1 nogil:
-        cdef int status
-        self.backend.start(&self.operation)
-        while True:
-            status = self.backend.advance()
-            if status == <int>BLOCKED:
+    cdef int submit(self, Operation* op) except -1 nogil:
+        """Queue an operation. All local members must submit the same ones in the same order."""
+        self.queue.push_back(op)
+        self.submitted += 1
+        return self.backend.start(op) if self.queue.size() == 1 else 0
+
+    cdef int advance(self) except -1 nogil:
+        """Do a bounded amount of the queued work, and return whether any could be done."""
+        cdef int status = BLOCKED if self.queue.empty() else self.backend.advance()
+        if status == <int>DONE:
+            self.queue.pop_front()
+            if not self.queue.empty():
+                self.backend.start(self.queue.front())
+        self.transport.moved |= status != <int>BLOCKED
+        return status != <int>BLOCKED
+
+    cdef int wait_for(self, int64_t count) except -1 nogil:
+        """Wait until that many operations have completed, counted from the first ever."""
+        while self.submitted - <int64_t>self.queue.size() < count:
+            if not self.advance():
                 wait(self)
-                continue
-            self.transport.moved = True
-            if status == <int>DONE:
-                return 0
+        return 0
 
 
 cdef int wait(LocalGroup self) except -1 nogil:

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from engine.backends._interface cimport Message
+from engine.backends._interface cimport Message, Operation
 from engine.backends._views cimport View
 from engine.backends.network._bruck cimport BruckAllgather
 from engine.backends.network._local_group cimport LocalGroup
@@ -36,6 +36,7 @@ cdef class Rounds:
     cdef vector[char] from_host
     cdef vector[char] everything
     cdef View rest
+    cdef Operation operation
 
     cdef char* send_buffer(self) noexcept nogil
     cdef int opened(self) except -1 nogil

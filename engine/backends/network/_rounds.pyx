@@ -10,7 +10,7 @@ own that a round has begun. They do the same, so all are awake after at most as 
 cimport cython
 from libc.string cimport memcpy
 
-from engine.backends._interface cimport BROADCAST, Operation
+from engine.backends._interface cimport BROADCAST
 from engine.backends._segment_lists cimport append_segment
 from engine.backends._views cimport set_contiguous
 
@@ -133,8 +133,9 @@ cdef int broadcast_rest(Rounds self, int64_t start) except -1 nogil:
     cdef int64_t bytes = self.everything.size() - start
     if bytes == 0:
         return 0
-    cdef Operation* op = self.local.prepare(BROADCAST, bytes)
+    cdef Operation* op = self.local.prepare(&self.operation, BROADCAST, bytes)
     set_contiguous(&self.rest, self.everything.data() + start, bytes, 1)
     append_segment(&op.sends[0], &self.rest, 0, bytes)
     append_segment(&op.receives[0], &self.rest, 0, bytes)
-    return self.local.run()
+    self.local.submit(op)
+    return self.local.wait_for(self.local.submitted)

@@ -7,12 +7,17 @@ original values in rank order, so its bits depend neither on the algorithm nor o
 
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._mapping cimport round_up
-from engine.backends._segment_lists cimport Contributions, copy_range, read_range, reduce_range, write_range
+from engine.backends._processor cimport copy_non_temporal, finish_non_temporal
+from engine.backends._segment_lists cimport (
+    Contributions, SegmentList, address_of_range, bytes_within, copy_range, move_non_temporal, read_range,
+    reduce_range, write_range,
+)
 from engine.backends.shm._channel cimport INLINE_BYTES, buffer_at, inline_buffer
 
 
 cdef enum:
     CACHE_LINE = 64  # also a multiple of every item size
+    PAGE = 4096
     # An allreduce in which every rank reads all inputs saves a step, but each rank then reads the data (ranks
     # - 1) times instead of twice. It is chosen while the extra bytes stay within this limit.
     READ_ALL_EXTRA_BYTES = 32768
@@ -30,23 +35,78 @@ cdef inline char* buffer_of(const Transfer* t, int rank) noexcept nogil:
     return inline_buffer(t.channel, rank) if t.is_inline else buffer_at(t.channel, rank, t.channel.data_step)
 
 
-cdef inline char* own_buffer(const Transfer* t) noexcept nogil:
-    return buffer_of(t, t.channel.rank)
+cdef int64_t share_stride(const Channel* channel) noexcept nogil:
+    """The distance between two shares. Where it can be, it is whole pages, which each have a NUMA node."""
+    cdef int64_t bytes = channel.buffer_bytes // channel.size
+    return bytes - bytes % (PAGE if bytes >= 4 * PAGE else CACHE_LINE)
 
 
-cdef inline Contributions contributions(Transfer* t, int64_t position) noexcept nogil:
-    """Collect the address of `position` in every rank's buffer."""
+cdef inline int64_t share_of(const Transfer* t, int rank) noexcept nogil:
+    # With two ranks, each buffer has only one reader, so all of it is that reader's share.
+    return 0 if t.channel.size == 2 else rank * share_stride(t.channel)
+
+
+# The copies to and from the buffers.
+
+cdef inline bint receives_in_turn(const Transfer* t) noexcept nogil:
+    """Whether there are two ranks, and this one reads the lines that it will write in the next step."""
+    cdef Operation* op = t.operation
+    cdef int own = t.channel.rank
+    if t.channel.size != 2 or op.kind == BROADCAST or op.to_root:
+        return False
+    return offset(t) < (op.receives[1 - own] if op.kind in (ALLGATHER, ALLTOALL) else op.receives[0]).bytes
+
+
+cdef void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t at) noexcept nogil:
+    """Copy a range to that position in this rank's buffer."""
+    cdef char* target = buffer_of(t, t.channel.rank) + at
+    bytes = bytes_within(source, start, bytes)
+    t.bytes_written += bytes
+    if bytes >= t.tuning.least_non_temporal_chunk and not receives_in_turn(t):
+        move_non_temporal(source, start, bytes, target, True)
+    else:
+        read_range(source, start, bytes, target)
+
+
+cdef void take(Transfer* t, SegmentList* target, int64_t start, int64_t bytes, char* source) noexcept nogil:
+    """Copy from another rank's buffer to a range of a result."""
+    t.bytes_read += bytes_within(target, start, bytes)
+    if t.has_large_result:
+        move_non_temporal(target, start, bytes, source, False)
+    else:
+        write_range(target, start, bytes, source)
+
+
+cdef void keep(Transfer* t, SegmentList* source, SegmentList* target) noexcept nogil:
+    """Copy the chunk that this rank sends to itself."""
+    cdef int64_t bytes = bytes_within(source, offset(t), t.chunk)
+    cdef char* data = address_of_range(source, offset(t), bytes) if bytes and t.has_large_result else NULL
+    if data == NULL:
+        copy_range(source, target, offset(t), bytes)
+    elif data != address_of_range(target, offset(t), bytes):
+        move_non_temporal(target, offset(t), bytes, data, False)
+
+
+cdef void reduce(
+    Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t position, char* copy,
+    int64_t refill_from,
+) noexcept nogil:
+    """Reduce a range with what is at `position` in the other ranks' buffers. See `reduce_range`."""
     cdef int rank
     for rank in range(t.channel.size):
         t.parts[rank] = buffer_of(t, rank) + position
-    return Contributions(t.parts.data(), t.channel.size, t.channel.rank)
+    t.bytes_read += (t.channel.size - 1) * bytes_within(source, start, bytes)
+    reduce_range(
+        &t.operation.reduction, source, &t.operation.receives[0], start, bytes,
+        Contributions(t.parts.data(), t.channel.size, t.channel.rank), copy, refill_from,
+    )
 
 
 # Broadcast and allgather: senders write a chunk, and the others copy it out.
 
 cdef void write_chunk(Transfer* t) noexcept nogil:
     if t.channel.size > 1:
-        read_range(&t.operation.sends[0], offset(t), t.chunk, own_buffer(t))
+        put(t, &t.operation.sends[0], offset(t), t.chunk, 0)
 
 
 cdef void write_broadcast(Transfer* t) noexcept nogil:
@@ -57,18 +117,19 @@ cdef void write_broadcast(Transfer* t) noexcept nogil:
 cdef void read_broadcast(Transfer* t) noexcept nogil:
     cdef Operation* op = t.operation
     if t.channel.rank == op.root:
-        copy_range(&op.sends[0], &op.receives[0], offset(t), t.chunk)
+        keep(t, &op.sends[0], &op.receives[0])
     else:
-        write_range(&op.receives[0], offset(t), t.chunk, buffer_of(t, op.root))
+        take(t, &op.receives[0], offset(t), t.chunk, buffer_of(t, op.root))
 
 
 cdef inline void read_from_each(Transfer* t, int own_send, int64_t position) noexcept nogil:
+    """Each rank starts with the next one's buffer, so that they do not all read from one core at once."""
     cdef Operation* op = t.operation
-    cdef int rank
-    copy_range(&op.sends[own_send], &op.receives[t.channel.rank], offset(t), t.chunk)
-    for rank in range(t.channel.size):
-        if rank != t.channel.rank:
-            write_range(&op.receives[rank], offset(t), t.chunk, buffer_of(t, rank) + position)
+    cdef int distance, rank
+    keep(t, &op.sends[own_send], &op.receives[t.channel.rank])
+    for distance in range(1, t.channel.size):
+        rank = (t.channel.rank + distance) % t.channel.size
+        take(t, &op.receives[rank], offset(t), t.chunk, buffer_of(t, rank) + position)
 
 
 cdef void read_allgather(Transfer* t) noexcept nogil:
@@ -77,16 +138,11 @@ cdef void read_allgather(Transfer* t) noexcept nogil:
 
 # Alltoall and reducescatter: each rank writes a chunk for each peer, in that peer's share.
 
-cdef inline int64_t share_of(const Transfer* t, int rank) noexcept nogil:
-    # With two ranks, each buffer has only one reader, so all of it is that reader's share.
-    return 0 if t.channel.size == 2 else rank * t.chunk
-
-
 cdef void write_shares(Transfer* t) noexcept nogil:
     cdef int rank
     for rank in range(t.channel.size):
         if rank != t.channel.rank:
-            read_range(&t.operation.sends[rank], offset(t), t.chunk, own_buffer(t) + share_of(t, rank))
+            put(t, &t.operation.sends[rank], offset(t), t.chunk, share_of(t, rank))
 
 
 cdef void read_alltoall(Transfer* t) noexcept nogil:
@@ -94,11 +150,7 @@ cdef void read_alltoall(Transfer* t) noexcept nogil:
 
 
 cdef void read_reducescatter(Transfer* t) noexcept nogil:
-    cdef Operation* op = t.operation
-    reduce_range(
-        &op.reduction, &op.sends[t.channel.rank], &op.receives[0], offset(t), t.chunk,
-        contributions(t, share_of(t, t.channel.rank)), NULL, -1,
-    )
+    reduce(t, &t.operation.sends[t.channel.rank], offset(t), t.chunk, share_of(t, t.channel.rank), NULL, -1)
 
 
 # Allreduce by reading all: each rank writes its chunk, and reduces the chunks of all ranks. With two ranks,
@@ -111,11 +163,11 @@ cdef void write_first_chunk(Transfer* t) noexcept nogil:
 
 
 cdef void read_all(Transfer* t) noexcept nogil:
-    cdef Operation* op = t.operation
-    reduce_range(
-        &op.reduction, &op.sends[0], &op.receives[0], offset(t), t.chunk, contributions(t, 0), NULL,
-        offset(t) + t.chunk if t.channel.size == 2 else -1,
-    )
+    cdef SegmentList* source = &t.operation.sends[0]
+    cdef int64_t refill_from = offset(t) + t.chunk if t.channel.size == 2 else -1
+    if refill_from >= 0:
+        t.bytes_written += bytes_within(source, refill_from, t.chunk)
+    reduce(t, source, offset(t), t.chunk, 0, NULL, refill_from)
 
 
 # Reduce by reading all: the other ranks write their chunks, and the root reduces them.
@@ -126,11 +178,8 @@ cdef void write_for_root(Transfer* t) noexcept nogil:
 
 
 cdef void read_at_root(Transfer* t) noexcept nogil:
-    cdef Operation* op = t.operation
-    if t.channel.rank == op.root:
-        reduce_range(
-            &op.reduction, &op.sends[0], &op.receives[0], offset(t), t.chunk, contributions(t, 0), NULL, -1
-        )
+    if t.channel.rank == t.operation.root:
+        reduce(t, &t.operation.sends[0], offset(t), t.chunk, 0, NULL, -1)
 
 
 # Allreduce by shares, which is a pipelined reduce-scatter and allgather: each rank reduces one share of a
@@ -142,41 +191,47 @@ cdef void write_by_shares(Transfer* t) noexcept nogil:
     cdef int rank
     for rank in range(t.channel.size):
         if rank != t.channel.rank:
-            read_range(&t.operation.sends[0], offset(t) + rank * share, share, own_buffer(t) + rank * share)
+            put(t, &t.operation.sends[0], offset(t) + rank * share, share, share_of(t, rank))
 
 
 cdef void read_by_shares(Transfer* t) noexcept nogil:
     cdef Operation* op = t.operation
-    cdef int64_t share = t.chunk // t.channel.size, own = t.channel.rank * share
-    cdef int rank
-    if t.index > 0:
-        for rank in range(t.channel.size):
-            if rank != t.channel.rank:
-                write_range(
-                    &op.receives[0], offset(t) - t.chunk + rank * share, share,
-                    buffer_of(t, rank) + rank * share,
-                )
-    reduce_range(
-        &op.reduction, &op.sends[0], &op.receives[0], offset(t) + own, share, contributions(t, own),
-        buffer_at(t.channel, t.channel.rank, t.channel.data_step + 1) + own, -1,
-    )
+    cdef int own = t.channel.rank, distance, rank
+    cdef int64_t share = t.chunk // t.channel.size, start = offset(t) + own * share
+    cdef bint wants_result = not op.to_root or op.root == own
+    cdef char* result
+    for distance in range(1, t.channel.size if t.index > 0 and wants_result else 0):
+        rank = (own + distance) % t.channel.size
+        result = buffer_of(t, rank) + share_of(t, rank)
+        take(t, &op.receives[0], offset(t) - t.chunk + rank * share, share, result)
+    cdef int64_t bytes = bytes_within(&op.sends[0], start, share)
+    result = buffer_at(t.channel, own, t.channel.data_step + 1) + share_of(t, own)
+    cdef bint is_non_temporal = bytes >= t.tuning.least_non_temporal_chunk
+    cdef char* copy = t.reduced.data() if is_non_temporal else result
+    reduce(t, &op.sends[0], start, share, share_of(t, own), copy, -1)
+    if is_non_temporal:
+        copy_non_temporal(result, copy, bytes)
+        finish_non_temporal()
+    t.bytes_written += bytes
 
 
-cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
+cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
     """Set up the transfer. The choice depends only on values that are the same on all ranks."""
-    cdef int size = t.channel.size
-    cdef int64_t longest = operation.longest, buffer_bytes = t.channel.buffer_bytes
-    cdef int64_t share = buffer_bytes // size // CACHE_LINE * CACHE_LINE
+    cdef int size = t.channel.size, rank
+    cdef int64_t longest = operation.longest, buffer_bytes = t.channel.buffer_bytes, result_bytes = 0
     cdef int late_steps = 0
     t.operation = operation
     t.index = 0
+    for rank in range(size if operation.kind in (ALLGATHER, ALLTOALL) else 1):
+        result_bytes += operation.receives[rank].bytes
+    t.has_large_result = result_bytes >= t.tuning.least_non_temporal_result
     # A tiny allgather of row counts precedes some operations. It goes inline so that it does not count as a
     # data step, which would cancel out the swapping of buffers between two ranks.
     t.is_inline = operation.kind == ALLGATHER and longest <= INLINE_BYTES
     t.chunk = INLINE_BYTES if t.is_inline else buffer_bytes
     if operation.kind == BROADCAST:
         t.write, t.read = write_broadcast, read_broadcast
-        if not t.is_oversubscribed:
+        if not t.tuning.is_oversubscribed:
             t.chunk = max(round_up(longest // PIPELINED_CHUNKS, CACHE_LINE), LEAST_PIPELINED_BYTES)
             t.chunk = min(t.chunk, buffer_bytes)
     elif operation.kind == ALLGATHER:
@@ -184,7 +239,7 @@ cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
     elif operation.kind == ALLTOALL or operation.kind == REDUCESCATTER:
         t.write, t.read = write_shares, read_alltoall if operation.kind == ALLTOALL else read_reducescatter
         if size != 2:
-            t.chunk = share
+            t.chunk = share_stride(t.channel)
     elif operation.to_root and (size <= 3 or longest * (size - 2) <= READ_ALL_EXTRA_BYTES):
         t.write, t.read = write_for_root, read_at_root
     elif size <= 2:
@@ -193,6 +248,8 @@ cdef void choose_algorithm(Transfer* t, Operation* operation) noexcept nogil:
         t.write, t.read = write_chunk, read_all
     else:
         t.write, t.read = write_by_shares, read_by_shares
-        t.chunk = size * min(share, round_up((longest + size - 1) // size, CACHE_LINE))
+        t.chunk = size * min(share_stride(t.channel), round_up((longest + size - 1) // size, CACHE_LINE))
+        t.reduced.resize(share_stride(t.channel))
         late_steps = 1
     t.steps = (longest + t.chunk - 1) // t.chunk + late_steps
+    return 0

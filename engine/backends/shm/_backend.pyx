@@ -14,32 +14,20 @@ from engine.backends._status_table cimport StatusTable, status_table_bytes
 from engine.backends._sync cimport (
     add, doorbell_arm, doorbell_ring, doorbell_wait, load, prefetch_for_write, store,
 )
-from engine.backends.shm._algorithms cimport Transfer, choose_algorithm
+from engine.backends.shm._algorithms cimport Transfer, choose_algorithm, share_stride
 from engine.backends.shm._channel cimport (
-    INLINE_BYTES, Channel, ControlBlock, all_published, control_block, has_published, publish,
+    INLINE_BYTES, Channel, ControlBlock, all_published, buffer_at, control_block, has_published, publish,
 )
 from engine.backends.shm._liveness cimport LivenessTable, liveness_bytes
 from engine.backends.shm._segments cimport ShmSegment, ShmSegments, claim_segment
+from engine.backends.shm._single_copy cimport (
+    FALL_BACK, OFF, SingleCopy, advance_single_copy, choose_single_copy,
+)
+from engine.backends.shm._tuning cimport Host, Tuning, describe_host, tune
 
+import secrets
 
-cdef enum:
-    KIB = 1024
-    # Every rank maps all buffers of a set, so their total counts towards each rank's memory.
-    USUAL_TOTAL_BYTES = 4096 * KIB
-    MOST_TOTAL_BYTES = 8192 * KIB
-
-
-cdef int64_t choose_buffer_bytes(int size, bint oversubscribed, int64_t chosen) noexcept:
-    """Return the size of one data buffer, which is `chosen` if the user has set that.
-
-    A buffer should fit a core's cache. On an oversubscribed machine each step costs a context switch, so
-    fewer and larger steps are faster.
-    """
-    cdef int64_t bytes = 128 * KIB if size <= 2 else 256 * KIB
-    if oversubscribed:
-        bytes = max(bytes, USUAL_TOTAL_BYTES // (2 * size))
-    bytes = chosen or min(bytes, MOST_TOTAL_BYTES // (2 * size))
-    return round_up(max(bytes, 64 * size), 64)
+from engine._cores import has_several_numa_nodes
 
 
 cdef class ShmBackend(Backend):
@@ -50,7 +38,14 @@ cdef class ShmBackend(Backend):
     cdef vector[int] ranks
     cdef Channel channel
     cdef Transfer transfer
+    cdef SingleCopy single_copy
     cdef bint written  # this rank has published the transfer's current step
+
+    def traffic(self):
+        return {
+            "steps": self.channel.step, "written": self.transfer.bytes_written,
+            "read": self.transfer.bytes_read, "single_copy": self.single_copy.bytes_read,
+        }
 
     cdef char* send_buffer(self) noexcept nogil:
         return <char*>(control_block(&self.channel, self.rank) + 1)
@@ -81,12 +76,15 @@ cdef class ShmBackend(Backend):
         return 1
 
     cdef int start(self, Operation* operation) except -1 nogil:
-        choose_algorithm(&self.transfer, operation)
-        return 0
+        choose_single_copy(&self.single_copy, operation, &self.transfer.tuning)
+        return choose_algorithm(&self.transfer, operation)
 
     cdef int advance(self) except -1 nogil:
         cdef Transfer* transfer = &self.transfer
         cdef int status = BLOCKED
+        if self.single_copy.phase != OFF:
+            status = advance_single_copy(&self.single_copy)
+            return <int>MOVED if status == <int>FALL_BACK else status
         if transfer.steps == 0:
             return DONE
         if not self.written:
@@ -118,6 +116,18 @@ cdef class ShmBackend(Backend):
         return 0
 
 
+cdef void touch_incoming_shares(const Channel* channel) noexcept nogil:
+    """Touch the shares that this rank reads before any peer writes them, which puts them on its NUMA node."""
+    cdef int64_t stride = share_stride(channel), page = whole_pages(1), at
+    cdef int rank, step
+    for rank in range(channel.size):
+        for step in range(2):
+            at = channel.rank * stride
+            while at < (channel.rank + 1) * stride:
+                add[int](<int*>(buffer_at(channel, rank, step) + at), 0)
+                at += page
+
+
 cdef class ShmFabric(Fabric):
     """The ranks of one host.
 
@@ -128,7 +138,7 @@ cdef class ShmFabric(Fabric):
     cdef Mapping segments
     cdef object file
     cdef int64_t first_segment
-    cdef int64_t chunk_bytes
+    cdef Host host
     cdef uint32_t idle_doorbell
     cdef int has_stopped_idling
 
@@ -138,7 +148,6 @@ cdef class ShmFabric(Fabric):
         self.size = len(ranks)
         self.ranks_on_machine = ranks_on_machine
         self.cores = cores
-        self.chunk_bytes = settings.chunk_bytes
         self.status_table = StatusTable(file.fileno(), job_size)
         cdef int64_t liveness_at = status_table_bytes(job_size)
         cdef int64_t segments_at = liveness_at + liveness_bytes(self.size)
@@ -147,14 +156,14 @@ cdef class ShmFabric(Fabric):
         self.segments = Mapping(file.fileno(), segments_at, sizeof(ShmSegments))
         self.first_segment = segments_at + whole_pages(sizeof(ShmSegments))
         self.doorbell = self.liveness.doorbell(rank)
+        cdef ShmSegments* table = <ShmSegments*>self.segments.data
+        self.host = describe_host(&table.caches, ranks_on_machine, cores, settings)
 
     cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef int size = len(ranks)
         cdef int64_t control_bytes = round_up(sizeof(ControlBlock) + message_limit, 128) + INLINE_BYTES
-        cdef bint is_oversubscribed = self.ranks_on_machine > self.cores
-        cdef int64_t buffer_bytes = choose_buffer_bytes(size, is_oversubscribed, self.chunk_bytes)
-        if is_pair and not self.chunk_bytes:  # A rank may have many pairs, so their buffers stay small.
-            buffer_bytes = choose_buffer_bytes(size, False, 0)
+        cdef Tuning tuning = tune(&self.host, size, is_pair)
+        cdef int64_t buffer_bytes = tuning.buffer_bytes
         cdef int64_t bytes = whole_pages(2 * size * (buffer_bytes + control_bytes))
 
         cdef ShmBackend backend = ShmBackend()
@@ -163,7 +172,8 @@ cdef class ShmFabric(Fabric):
         backend.segment = claim_segment(<ShmSegments*>self.segments.data, number, bytes)
         cdef int64_t offset = self.first_segment + load(&backend.segment.end) - bytes
         backend.mapping = Mapping(self.file.fileno(), offset, bytes)
-        backend.transfer.is_oversubscribed = is_oversubscribed
+        backend.transfer.tuning = tuning
+        backend.payload_limit = tuning.payload_limit
         backend.ranks = ranks
         backend.rank = backend.channel.rank = ranks.index(self.rank)
         backend.size = backend.channel.size = size
@@ -174,8 +184,13 @@ cdef class ShmFabric(Fabric):
         backend.channel.control_bytes = control_bytes
         for rank in ranks:
             backend.channel.doorbells.push_back(self.liveness.doorbell(rank))
-        backend.transfer.channel = &backend.channel
+            backend.channel.halted_flags.push_back(self.liveness.halted_flag(rank))
+        backend.transfer.channel = backend.single_copy.channel = &backend.channel
         backend.transfer.parts.resize(size)
+        backend.single_copy.cookie = secrets.randbits(64)
+        backend.single_copy.is_recognised.resize(size)
+        if size > 2 and has_several_numa_nodes():
+            touch_incoming_shares(&backend.channel)
         return backend
 
     def first_failure(self):
@@ -185,6 +200,9 @@ cdef class ShmFabric(Fabric):
 
     cdef int mark_alive(self) except -1 nogil:
         return self.liveness.mark_alive()
+
+    cdef void mark_halted(self) noexcept nogil:
+        store[int](self.liveness.halted_flag(self.rank), True)
 
     cdef void mark_left(self) noexcept nogil:
         self.liveness.mark_left()

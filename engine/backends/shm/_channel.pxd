@@ -31,6 +31,7 @@ cdef cppclass Channel:
     char* buffers
     int64_t buffer_bytes
     vector[uint32_t*] doorbells
+    vector[int*] halted_flags
 
 
 cdef inline ControlBlock* control_block(const Channel* channel, int rank) noexcept nogil:

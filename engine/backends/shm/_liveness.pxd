@@ -13,6 +13,7 @@ cdef class LivenessTable:
     cdef vector[int64_t] silent_ns  # for how long each one's count has not changed
 
     cdef uint32_t* doorbell(self, int rank) noexcept nogil
+    cdef int* halted_flag(self, int rank) noexcept nogil
     cdef bint has_left(self, int rank) noexcept nogil
     cdef int mark_alive(self) except -1 nogil
     cdef void mark_left(self) noexcept nogil

@@ -40,7 +40,8 @@ cdef enum:
 
 cdef struct Slot:
     uint32_t doorbell
-    char[124] padding  # Peers read the doorbell at every step, so no other field shares its cache lines.
+    int halted
+    char[120] padding  # Peers read the doorbell at every step, so no field that changes shares its lines.
     int left
     uint32_t heartbeats
     pthread_mutex_t alive_mutex
@@ -71,6 +72,9 @@ cdef class LivenessTable:
 
     cdef uint32_t* doorbell(self, int rank) noexcept nogil:
         return &slot(self, rank).doorbell
+
+    cdef int* halted_flag(self, int rank) noexcept nogil:
+        return &slot(self, rank).halted
 
     cdef bint has_left(self, int rank) noexcept nogil:
         return load(&slot(self, rank).left)

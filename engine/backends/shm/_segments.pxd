@@ -19,6 +19,7 @@ cdef struct ShmSegment:
 
 cdef struct ShmSegments:
     int64_t used
+    int64_t caches  # the sizes that all ranks go by, which `describe_host` keeps here
     ShmSegment[MOST_SEGMENTS] table
 
 

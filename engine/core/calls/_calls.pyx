@@ -13,7 +13,7 @@ from engine.backends._interface cimport (
 )
 from engine.backends._reduction cimport AVERAGE, SUM
 from engine.backends._sync cimport wall_ns
-from engine.backends._views cimport Axis, View, set_contiguous, set_strided
+from engine.backends._views cimport Axis, View, dense_layout, set_contiguous, set_strided
 from engine.core.calls._handles cimport Handle
 from engine.core.calls._overlap cimport Span, check_tensors_are_apart, list_spans
 from engine.core.calls._request cimport Tensor
@@ -291,12 +291,17 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
         put_on_gpu(&handle.request, tensor, handle.port.comm.gpus, &layout, stream)
     if flags & IS_FLAT:
         layout.ndim, layout.axes[0] = 1, Axis(tensor.input.bytes // tensor.input.itemsize, 0)
+    elif flags & IS_IN_PLACE and not tensor.input.axes.empty():
+        tensor.layout = dense_layout(tensor.input.itemsize, layout.axes, layout.ndim)
+        if tensor.layout:
+            set_contiguous(&tensor.output, layout.data, tensor.input.bytes, tensor.input.itemsize)
     cdef int owner = 0
     if head.purpose == BY_OWNER:
         check_owner(splits, handle.port.size, NULL)
         owner = splits
     encode_tensor(
-        &handle.request.signature, layout.dtype, tensor.device_index, owner, layout.axes, layout.ndim
+        &handle.request.signature, layout.dtype, tensor.device_index, tensor.layout, owner, layout.axes,
+        layout.ndim,
     )
     if flags & IS_IN_PLACE:
         return array

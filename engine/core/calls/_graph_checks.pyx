@@ -91,7 +91,7 @@ cdef void encode(Call* call) noexcept nogil:
         for i in range(tensor.ndim):
             axes[i].length = call.dimensions[tensor.first + i]
         encode_tensor(
-            &call.request.signature, tensor.dtype, call.request.tensors[index].device_index,
+            &call.request.signature, tensor.dtype, call.request.tensors[index].device_index, 0,
             0 if call.owners.empty() else call.owners[index], axes, tensor.ndim,
         )
         if call.head.kind == <int>ALLGATHER:

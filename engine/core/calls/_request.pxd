@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -35,7 +35,8 @@ cdef cppclass Concatenation:
 
 cdef cppclass Tensor:
     View input
-    View output  # unused in place
+    View output  # in place, it is set only with a `layout`, and is the memory as if it were contiguous
+    uint32_t layout  # see `dense_layout`
     shared_ptr[Concatenation] inputs  # if set, `input` has only the size of these
     shared_ptr[Concatenation] outputs  # likewise
     vector[int64_t] rows  # where they vary: those sent, and on completion those received from each rank

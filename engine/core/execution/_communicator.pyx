@@ -17,6 +17,8 @@ from engine.backends._reduction cimport FLOAT64, SUM
 from engine.backends._sync cimport exchange, release, store
 from engine.core.execution._kernels cimport make_reduction
 from engine.core.monitoring._recorder cimport SUBMITTED
+from engine.core.negotiation._merging cimport merge_announcements
+from engine.core.negotiation._payload cimport PayloadRules
 
 from engine.core.execution._kernels import LEVELS
 
@@ -37,7 +39,9 @@ cdef class Communicator:
         comm.planner = Planner(len(ranks), 0 if is_pair else settings.cache_capacity)
         comm.announcer = Announcer(comm.planner, ranks.index(fabric.rank))
         comm.backend = fabric.connect(ranks, comm.announcer.message_limit(), number, is_pair)
-        comm.announcer.sends_payloads = not comm.backend.forbids_payloads
+        comm.backend.merge = merge_announcements
+        limit = min(comm.backend.payload_limit or comm.announcer.record_limit, comm.announcer.record_limit)
+        comm.announcer.payload_rules = PayloadRules(limit, not comm.backend.forbids_payloads, fabric.rank)
         cdef int level = LEVELS.index(settings.simd)
         cdef Adasum adasum = Adasum()
         adasum.inner, adasum.summing = comm.backend, make_reduction(level, FLOAT64, SUM, 1, 1, len(ranks))
@@ -52,6 +56,9 @@ cdef class Communicator:
             "rounds": self.rounds, "hits": self.hits, "misses": self.misses,
             "operations": self.executor.operations,
         }
+
+    def traffic(self):
+        return self.backend.traffic()
 
     cdef bint waits_for_gpu(self) noexcept nogil:
         """Whether only the GPU holds it up. No doorbell rings for that, and no peer's host is needed."""

@@ -148,6 +148,7 @@ cdef void halt(CommunicatorTable self, bint aborting) noexcept nogil:
     cdef PyObject* comm
     if aborting:
         abort_gpus(self)
+    self.fabric.mark_halted()
     for comm in self.borrowed_comms:
         (<Communicator>comm).list_pending(&(<Communicator>comm).left_pending, INT64_MAX)
     store[int](&self.halted, 1)

@@ -8,7 +8,8 @@ from engine.backends._interface cimport (
 )
 from engine.backends._reduction cimport ADASUM, ReduceOp
 from engine.backends._segment_lists cimport (
-    Contributions, SegmentList, append_segment, extend_by_range, reduce_range, reset_lists,
+    Contributions, SegmentList, append_segment, copy_range, extend_by_range, reduce_range, reset_lists,
+    write_range,
 )
 from engine.backends._sync cimport release
 from engine.backends._views cimport set_contiguous
@@ -53,8 +54,10 @@ cdef class Executor:
         self.batch_count = fuse(plan, self.fusion_threshold, &self.batches)
         self.batch_index = 0
         if plan.is_eager:
-            count_batch(self.recorder, 1, self.batches[0].bytes)
-            reduce_payloads(self, announcements)
+            if not use_payloads(self, &self.batches[0], announcements):
+                self.counting = False
+                self.operations += 1
+                return start_operation(self, &self.batches[0])
             self.batch_count = 0
         return start_batch(self)
 
@@ -162,19 +165,68 @@ cdef int follow_inputs(Executor self, Batch* batch) except -1 nogil:
     return 0
 
 
-cdef int reduce_payloads(Executor self, const Announcement* announcements) except -1 nogil:
-    """Complete an eager allreduce, whose data has arrived with the announcements."""
+# The payloads of announcements, which `_payload.pxd` describes
+
+cdef int use_payloads(Executor self, Batch* batch, const Announcement* announcements) except -1 nogil:
+    """Lay out the operation, and carry it out if the payloads have its data. Return whether they do."""
     cdef Operation* op = &self.operation
-    cdef int rank
-    lay_out_whole(self, &self.batches[0])
-    for rank in range(self.backend.size):
-        if announcements[rank].header.payload_bytes != op.longest:
-            with gil:
-                raise ValueError(f"rank {self.ranks[rank]} sent a payload of the wrong size")
-        self.payloads[rank] = announcements[rank].payload
-    cdef Contributions others = Contributions(self.payloads.data(), self.backend.size, self.backend.rank)
-    reduce_range(&op.reduction, &op.sends[0], &op.receives[0], 0, op.longest, others, NULL, -1)
-    return 0
+    cdef int size = self.backend.size, own = self.backend.rank, rank
+    if rows_vary(batch.head.kind):
+        return use_counted_payloads(self, batch, announcements)
+    count_batch(self.recorder, 1, batch.bytes)
+    cdef int64_t start = 0
+    cdef bint is_needed
+    if batch.head.kind == <int>REDUCESCATTER:
+        lay_out_scattered(self, batch)
+        for rank in range(own):
+            start += op.sends[rank].bytes
+    else:
+        lay_out_whole(self, batch)
+    for rank in range(size):
+        is_needed = op.kind != BROADCAST or rank == op.root
+        if is_needed and announcements[rank].header.payload_bytes != batch.bytes:
+            wrong_payload(self, rank)
+        self.payloads[rank] = announcements[rank].payload + start
+    if op.kind == BROADCAST and own == op.root:
+        copy_range(&op.sends[0], &op.receives[0], 0, batch.bytes)
+    elif op.kind == BROADCAST:
+        write_range(&op.receives[0], 0, batch.bytes, self.payloads[op.root])
+    else:
+        reduce_range(
+            &op.reduction, &op.sends[own if op.kind == REDUCESCATTER else 0], &op.receives[0], 0, op.longest,
+            Contributions(self.payloads.data(), size, own), NULL, -1,
+        )
+    return True
+
+
+cdef int use_counted_payloads(Executor self, Batch* batch, const Announcement* announcements) except -1 nogil:
+    cdef int size = self.backend.size, rank, send
+    cdef int sends = size if batch.head.kind == <int>ALLTOALL else 1
+    cdef int64_t row_bytes = extent_of(self, batch.parts[0]).row_bytes, bytes, rows
+    cdef bint has_data = not batch.device_index
+    self.all_rows.clear()
+    for rank in range(size):
+        bytes = sends * sizeof(int64_t)
+        if announcements[rank].header.payload_bytes < bytes:
+            wrong_payload(self, rank)
+        for send in range(sends):
+            if send == (self.backend.rank if sends > 1 else 0):
+                self.payloads[rank] = announcements[rank].payload + bytes
+            rows = (<const int64_t*>announcements[rank].payload)[send]
+            if rows < 0:
+                wrong_payload(self, rank)
+            self.all_rows.push_back(rows)
+            bytes += rows * row_bytes
+        has_data &= announcements[rank].header.payload_bytes == bytes
+    lay_out_counted(self, batch)
+    for rank in range(size if has_data else 0):
+        write_range(&self.operation.receives[rank], 0, self.operation.longest, self.payloads[rank])
+    return has_data
+
+
+cdef int wrong_payload(Executor self, int rank) except -1 nogil:
+    with gil:
+        raise ValueError(f"rank {self.ranks[rank]} sent a payload of the wrong size")
 
 
 # From a batch to an operation
@@ -185,6 +237,15 @@ cdef inline Extent extent_of(Executor self, Part part) noexcept nogil:
 
 cdef inline Tensor* tensor_of(Executor self, Part part) noexcept nogil:
     return &self.requests[0][part.step].tensors[part.tensor]
+
+
+cdef inline const View* input_view(Executor self, Part part) noexcept nogil:
+    cdef Tensor* tensor = tensor_of(self, part)
+    return &tensor.output if tensor.layout and extent_of(self, part).in_memory_order else &tensor.input
+
+
+cdef inline const View* result_view(Executor self, Part part) noexcept nogil:
+    return input_view(self, part) if self.requests[0][part.step].in_place else &tensor_of(self, part).output
 
 
 cdef inline int extend_by_input(
@@ -228,25 +289,17 @@ cdef int lay_out_whole(Executor self, Batch* batch) except -1 nogil:
     cdef Operation* op = new_operation(self, <Kind>batch.head.kind, batch)
     cdef const View* given
     cdef const View* taken
-    cdef Request* request
     cdef Extent extent
     cdef Part part
     for part in batch.parts:
         extent = extent_of(self, part)
-        request = self.requests[0][part.step]
         given = taken = &self.absent
-        if request != NULL:
-            given = &request.tensors[part.tensor].input
-            taken = given if request.in_place else &request.tensors[part.tensor].output
+        if self.requests[0][part.step] != NULL:
+            given, taken = input_view(self, part), result_view(self, part)
         append_segment(&op.sends[0], given, 0, extent.rows * extent.row_bytes)
         append_segment(&op.receives[0], taken, 0, extent.rows * extent.row_bytes)
     op.longest = batch.bytes
     return 0
-
-
-cdef inline const View* result_view(Executor self, Part part) noexcept nogil:
-    cdef Tensor* tensor = tensor_of(self, part)
-    return &tensor.input if self.requests[0][part.step].in_place else &tensor.output
 
 
 cdef int lay_out_by_owner(Executor self, Batch* batch) except -1 nogil:
@@ -266,7 +319,7 @@ cdef int lay_out_by_owner(Executor self, Batch* batch) except -1 nogil:
         extent = extent_of(self, part)
         bytes = extent.rows * extent.row_bytes
         if reduces or extent.owner == self.backend.rank:
-            append_segment(&op.sends[extent.owner if reduces else 0], &tensor_of(self, part).input, 0, bytes)
+            append_segment(&op.sends[extent.owner if reduces else 0], input_view(self, part), 0, bytes)
         if not reduces or extent.owner == self.backend.rank:
             append_segment(&op.receives[0 if reduces else extent.owner], result_view(self, part), 0, bytes)
         op.longest = max(op.longest, by_owner[0][extent.owner].bytes)
@@ -288,7 +341,7 @@ cdef int lay_out_next_owner(Executor self, Batch* batch) except -1 nogil:
     for part in batch.parts:
         extent = extent_of(self, part)
         if extent.owner == op.root:
-            append_segment(&op.sends[0], &tensor_of(self, part).input, 0, extent.rows * extent.row_bytes)
+            append_segment(&op.sends[0], input_view(self, part), 0, extent.rows * extent.row_bytes)
             append_segment(
                 &op.receives[0], result_view(self, part) if is_wanted else &self.absent, 0,
                 extent.rows * extent.row_bytes,

@@ -3,7 +3,7 @@
 #   words     a range of the bit vector that has a bit for each cache slot: the named requests that
 #             this rank has pending and that are cached
 #   sequences its first few unnamed requests that are cached, each as sequence << SLOT_BITS | slot
-#   payload   the data of its only pending request, if that is a small cached allreduce
+#   payload   what its only pending request sends ahead, as `_payload.pxd` describes
 #   records   the next bytes of its stream of records, which carries everything else
 #
 # Words and sequence numbers are repeated in each round until they are planned. A record is sent once, and

@@ -6,6 +6,7 @@ from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
 from engine.core.calls._request cimport Request
+from engine.core.negotiation._payload cimport PayloadRules
 from engine.core.negotiation._planner cimport Planner
 
 
@@ -14,7 +15,7 @@ cdef class Announcer:
     cdef int rank  # within the set
     cdef size_t sequence_limit  # sequence numbers in one announcement
     cdef int64_t record_limit  # bytes of records, or of payload, in one announcement
-    cdef bint sends_payloads
+    cdef PayloadRules payload_rules
 
     cdef deque[Request*] arrived  # not yet admitted
     cdef vector[string] overdue  # keys that a caller has waited on for long

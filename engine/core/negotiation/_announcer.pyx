@@ -8,18 +8,15 @@ cimport cython
 from cython.operator cimport dereference as deref, preincrement
 from libc.string cimport memcpy, strlen
 
-from engine.backends._interface cimport ALLREDUCE, JOIN
-from engine.backends._reduction cimport ADASUM
-from engine.backends._views cimport View, read_view
+from engine.backends._interface cimport JOIN
 from engine.core.calls._request cimport Refusal, Submission
 from engine.core.negotiation._announcement cimport (
     CALL_SITE, DESCRIBE, JOINED, WAITING, Header, RecordHead, RecordType, lowest_bit,
 )
 from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS
+from engine.core.negotiation._payload cimport write_payload
 from engine.core.negotiation._planner cimport NOBODY, Plan, Step
-from engine.core.negotiation._signature cimport (
-    BY_OWNER, NAMED_FORMS, Head, is_unnamed, sequence_of, set_any_sequence_key,
-)
+from engine.core.negotiation._signature cimport NAMED_FORMS, is_unnamed, sequence_of, set_any_sequence_key
 
 
 ctypedef map[uint64_t, Request*].iterator SequenceIterator
@@ -33,7 +30,7 @@ cdef class Announcer:
         self.rank = rank
         self.record_limit = record_limit or max(min((1 << 20) // planner.size // 8 * 8, 16384), 512)
         self.sequence_limit = sequence_limit or self.record_limit // 32
-        self.sends_payloads = True
+        self.payload_rules = PayloadRules(self.record_limit, True, rank)
 
     cdef int64_t message_limit(self) noexcept nogil:
         cdef int64_t words = (self.planner.cache.capacity + 63) // 64
@@ -61,12 +58,11 @@ cdef class Announcer:
         cdef uint32_t count = write_words(self, words)
         cdef uint32_t sequences = write_sequences(self, words + count)
         cdef char* rest = <char*>(words + count + sequences)
-        cdef const View* eager_payload = find_eager_payload(self, words, count)
+        cdef Request* only = only_request(self, words, count)
         cdef int64_t length = min(<int64_t>(self.records.size() - self.records_sent), self.record_limit)
         header[0] = Header(self.first_word, count, sequences, 0)
-        if eager_payload != NULL:
-            length = header.payload_bytes = eager_payload.bytes
-            read_view(eager_payload, 0, length, rest)
+        if only != NULL:
+            length = header.payload_bytes = write_payload(only, self.payload_rules, rest)
         elif length:
             memcpy(rest, self.records.data() + self.records_sent, length)
             self.records_sent += length
@@ -256,20 +252,10 @@ cdef int write_sequences(Announcer self, uint64_t* target) except -1 nogil:
     return count
 
 
-cdef const View* find_eager_payload(Announcer self, const uint64_t* words, uint32_t count) noexcept nogil:
-    """The data to send with the announcement, if only one small cached allreduce is pending."""
-    cdef Request* request
-    if self.pending != 1 or not self.records.empty() or not self.sends_payloads:
+cdef Request* only_request(Announcer self, const uint64_t* words, uint32_t count) noexcept nogil:
+    """The request that may send a payload, if it is cached and nothing else is pending."""
+    if self.pending != 1 or not self.records.empty():
         return NULL
     if count:
-        request = self.by_slot[self.first_word * 64 + lowest_bit(words[0])]
-    elif not self.by_sequence.empty():
-        request = deref(self.by_sequence.begin()).second
-    else:
-        return NULL
-    if request.kind != ALLREDUCE or request.tensors.size() != 1 or request.on_gpu:
-        return NULL
-    cdef const Head* head = <const Head*>request.signature.data()
-    if head.op == <int>ADASUM or head.purpose == BY_OWNER:
-        return NULL
-    return &request.tensors[0].input if request.tensors[0].input.bytes <= self.record_limit else NULL
+        return self.by_slot[self.first_word * 64 + lowest_bit(words[0])]
+    return <Request*>NULL if self.by_sequence.empty() else deref(self.by_sequence.begin()).second

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
-from libcpp.map cimport map
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Message
@@ -29,14 +29,14 @@ cdef cppclass Plan:
     vector[int] dropped  # cache slots that were invalidated or evicted
     vector[uint64_t] contested  # sequence numbers under which ranks announced different slots
     bint has_records
-    bint is_eager  # there is one step, and its data came with the announcements
+    bint is_eager  # there is one step, and every announcement has its payload
     int last_joined  # NOBODY until all ranks have joined
 
 
 cdef class Planner:
     cdef int size
     cdef ResponseCache cache
-    cdef map[string, vector[Submission]] submissions  # by key: described, and not yet ready
+    cdef unordered_map[string, vector[Submission]] submissions  # by key: described, and not yet ready
     cdef vector[string] unread  # by rank: the start of a record that spans rounds
     cdef vector[shared_ptr[string]] call_sites  # by rank: that of the request that it describes next
     cdef vector[int64_t] joined_at  # by rank; 0 if it has not joined

@@ -6,17 +6,19 @@ There is no I/O here, no clock, and nothing that depends on which rank is asking
 cimport cython
 from cython.operator cimport dereference as deref, preincrement
 from libc.string cimport memcmp, memcpy
+from libcpp.algorithm cimport sort
 
 from engine.core.negotiation._announcement cimport (
     CALL_SITE, DESCRIBE, JOINED, WAITING, RecordHead, lowest_bit, parse_announcement,
 )
 from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS
 from engine.core.negotiation._signature cimport (
-    NAMED_FORMS, Signature, decode, goes_on_despite_joins, is_unnamed, set_any_sequence_key, set_sequence_key,
+    NAMED_FORMS, Signature, decode, goes_on_despite_joins, is_unnamed, remove_layouts, set_any_sequence_key,
+    set_sequence_key,
 )
 
 
-ctypedef map[string, vector[Submission]].iterator Entry
+ctypedef unordered_map[string, vector[Submission]].iterator Entry
 
 
 @cython.final
@@ -119,6 +121,9 @@ cdef int add_submission(
 ) except -1 nogil:
     cdef vector[Submission]* submissions = &self.submissions[key]
     cdef Submission submission
+    cdef bint is_first = submissions.empty()
+    if is_first:
+        submissions.reserve(min(self.size, 8))
     submission.rank = rank
     submission.waiting = False
     submission.call_site.swap(self.call_sites[rank])
@@ -131,7 +136,7 @@ cdef int add_submission(
         self.latest = submission.signature
     submissions.push_back(submission)
     # Ranks that hold the key as a bit see it dropped, and describe it too.
-    cdef int slot = self.cache.find(key)
+    cdef int slot = self.cache.find(key) if is_first else NO_SLOT
     if slot != NO_SLOT:
         self.cache.drop(slot, &self.plan.dropped)
     if <int>submissions.size() + self.joined >= self.size:
@@ -150,16 +155,25 @@ cdef int mark_waiting(Planner self, int rank, const string& key) except -1 nogil
     return 0
 
 
+cdef int list_keys(Planner self, vector[string]* keys) except -1 nogil:
+    """List the keys that have submissions, sorted, since a hash table's order could differ between hosts."""
+    cdef Entry entry = self.submissions.begin()
+    while entry != self.submissions.end():
+        keys.push_back(deref(entry).first)
+        preincrement(entry)
+    sort(keys.begin(), keys.end())
+    return 0
+
+
 cdef int mark_joined(Planner self, int rank, const char* body) except -1 nogil:
     cdef int64_t time = 0
-    cdef Entry entry = self.submissions.begin()
+    cdef vector[string] keys
+    list_keys(self, &keys)
     memcpy(&time, body, sizeof(time))
     self.joined_at[rank] = max(time, 1)
     self.joined += 1
-    while entry != self.submissions.end():
-        self.candidates.push_back(deref(entry).first)
-        self.awaited.push_back(deref(entry).first)
-        preincrement(entry)
+    self.candidates.insert(self.candidates.end(), keys.begin(), keys.end())
+    self.awaited.insert(self.awaited.end(), keys.begin(), keys.end())
     return 0
 
 
@@ -270,6 +284,23 @@ cdef int check_are_distinct(Planner self, const vector[Submission]* submissions)
     return 0
 
 
+cdef int agree_without_layouts(const vector[Submission]* submissions, SignaturePtr* common) except -1 nogil:
+    """Ranks whose tensors differ only in their layouts all go through the elements in row-major order.
+
+    Such a request is never cached, since no one signature is every rank's.
+    """
+    cdef string first = submissions[0][0].signature.get().encoded, other
+    cdef size_t i
+    remove_layouts(&first)
+    for i in range(1, submissions.size()):
+        other = submissions[0][i].signature.get().encoded
+        remove_layouts(&other)
+        if other != first:
+            return False
+    decode(first.data(), first.size(), common)
+    return True
+
+
 cdef int plan_if_ready(Planner self, const string& key) except -1 nogil:
     cdef Entry entry = self.submissions.find(key)
     if entry == self.submissions.end():
@@ -286,17 +317,17 @@ cdef int plan_if_ready(Planner self, const string& key) except -1 nogil:
     check_are_distinct(self, submissions)
 
     cdef Step* step = add_step(self, submissions.front().signature)
-    cdef string cache_key = key
+    cdef string cache_key
     step.key = key
-    if not agreed:
+    if not agreed and not agree_without_layouts(submissions, &step.signature):
         step.refusal.reset(new Refusal())
         step.refusal.get().submissions = submissions[0]
-    else:
-        if <int>submissions.size() < self.size:
-            refuse_without_joined(self, step, submissions)
-        if is_unnamed(key):
-            set_any_sequence_key(&cache_key, step.signature.get().encoded)
-        self.cache.insert(cache_key, step.signature, &self.plan.dropped)
+    elif <int>submissions.size() < self.size:
+        refuse_without_joined(self, step, submissions)
+    if agreed and is_unnamed(key):
+        set_any_sequence_key(&cache_key, step.signature.get().encoded)
+    if agreed:
+        self.cache.insert(cache_key if is_unnamed(key) else key, step.signature, &self.plan.dropped)
     self.submissions.erase(entry)
     return 0
 
@@ -354,10 +385,14 @@ cdef int refuse_lone_captures(Planner self) except -1 nogil:
     cdef vector[char] blocked = vector[char](self.size)
     cdef vector[Entry] captured
     cdef Refusal waits
-    cdef Entry entry = self.submissions.begin()
+    cdef vector[string] keys
+    cdef Entry entry
     cdef Submission submission
     cdef Step* step
-    while entry != self.submissions.end():
+    cdef size_t i
+    list_keys(self, &keys)
+    for i in range(keys.size()):
+        entry = self.submissions.find(keys[i])
         for submission in deref(entry).second:
             if submission.signature.get().head.captured and (captured.empty() or captured.back() != entry):
                 captured.push_back(entry)
@@ -365,7 +400,6 @@ cdef int refuse_lone_captures(Planner self) except -1 nogil:
                 blocked[submission.rank] = True
                 waits.elsewhere.push_back(submission)
                 waits.elsewhere_keys.push_back(deref(entry).first)
-        preincrement(entry)
     if not are_all_blocked(self, blocked):
         return 0
     for entry in captured:

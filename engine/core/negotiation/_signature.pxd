@@ -49,12 +49,15 @@ cdef struct Extent:
     DType dtype
     int device_index
     int owner  # a rank within the set, or 0 if the purpose is not BY_OWNER
+    bint in_memory_order  # all ranks have the same dense layout, so the elements go as they lie in memory
     int64_t rows  # or VARIES; 1 for a scalar
     int64_t row_bytes
 
 
 cdef cppclass Signature:
-    string encoded  # the head, then each tensor's dtype and device index, owner and ndim, and dimensions
+    # The head, and then int64s for each tensor: its layout with its dtype and device index, its owner with
+    # its ndim, and its dimensions. The ranks need not agree on the layouts.
+    string encoded
     Head head
     vector[Extent] tensors
 
@@ -114,8 +117,9 @@ cdef inline bint is_unnamed(const string& key) noexcept nogil:
 
 cdef int encode_head(string* encoded, Head head) except -1 nogil
 cdef int encode_tensor(
-    string* encoded, DType dtype, int device_index, int owner, const Axis* axes, int ndim
+    string* encoded, DType dtype, int device_index, uint32_t layout, int owner, const Axis* axes, int ndim
 ) except -1 nogil
 cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except -1 nogil
+cdef int remove_layouts(string* encoded) except -1 nogil
 cdef object name_in(const string& key)
 cdef dict fields_of(const Signature* signature)

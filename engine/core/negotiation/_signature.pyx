@@ -15,11 +15,11 @@ cdef extern from * nogil:
 
 
 cdef enum:
-    OWNER_BIT = 32  # a tensor's owner shares an int64 with its ndim, from this bit on
+    HIGH_BIT = 24  # where a layout or an owner begins in its int64
 
 
-cdef inline int64_t ndim_in(int64_t word) noexcept nogil:
-    return word & ((<int64_t>1 << OWNER_BIT) - 1)
+cdef inline int64_t low_part(int64_t word) noexcept nogil:
+    return word & ((1 << HIGH_BIT) - 1)
 
 
 cdef int encode_head(string* encoded, Head head) except -1 nogil:
@@ -30,12 +30,12 @@ cdef int encode_head(string* encoded, Head head) except -1 nogil:
 
 
 cdef int encode_tensor(
-    string* encoded, DType dtype, int device_index, int owner, const Axis* axes, int ndim
+    string* encoded, DType dtype, int device_index, uint32_t layout, int owner, const Axis* axes, int ndim
 ) except -1 nogil:
     cdef int64_t[2 + MAX_DIMENSIONS] words
     cdef int i
-    words[0] = <int>dtype * DEVICE_INDICES + device_index
-    words[1] = <int64_t>owner << OWNER_BIT | ndim
+    words[0] = <int64_t>layout << HIGH_BIT | <int>dtype * DEVICE_INDICES + device_index
+    words[1] = <int64_t>owner << HIGH_BIT | ndim
     for i in range(ndim):
         words[2 + i] = axes[i].length
     if ndim and hides_rows(<const Head*>encoded.data()):
@@ -73,15 +73,15 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
     cdef int64_t bytes = 0, ndim
     cdef int i
     while words < end:
-        if end - words < 2 or words[1] < 0 or ndim_in(words[1]) > end - words - 2:
+        if end - words < 2 or words[1] < 0 or low_part(words[1]) > end - words - 2:
             malformed()
-        ndim = ndim_in(words[1])
-        if not 0 <= words[0] < (<int>LAST_FLOAT8 + 1) * DEVICE_INDICES:
+        ndim = low_part(words[1])
+        if words[0] < 0 or low_part(words[0]) >= (<int>LAST_FLOAT8 + 1) * DEVICE_INDICES:
             malformed()
-        dtype = <DType>(words[0] // DEVICE_INDICES)
+        dtype = <DType>(low_part(words[0]) // DEVICE_INDICES)
         extent = Extent(
-            dtype, words[0] % DEVICE_INDICES, words[1] >> OWNER_BIT, words[2] if ndim else 1,
-            itemsize_of(dtype),
+            dtype, low_part(words[0]) % DEVICE_INDICES, words[1] >> HIGH_BIT, words[0] >> HIGH_BIT != 0,
+            words[2] if ndim else 1, itemsize_of(dtype),
         )
         if extent.rows != VARIES if hides_rows(&signature.head) else extent.rows < 0:
             malformed()
@@ -92,6 +92,15 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
             malformed()
         signature.tensors.push_back(extent)
         words += 2 + ndim
+    return 0
+
+
+cdef int remove_layouts(string* encoded) except -1 nogil:
+    """Make a signature that has been decoded into that of contiguous tensors."""
+    cdef int64_t* words = <int64_t*>(&encoded[0][0] + sizeof(Head))
+    while <char*>words < &encoded[0][0] + encoded.size():
+        words[0] = low_part(words[0])
+        words += 2 + low_part(words[1])
     return 0
 
 
@@ -110,10 +119,11 @@ cdef dict fields_of(const Signature* signature):
     cdef const int64_t* words = <const int64_t*>(signature.encoded.c_str() + sizeof(Head))
     tensors, owners = [], []
     for _ in range(signature.tensors.size()):
-        shape = [None if words[2 + i] == VARIES else words[2 + i] for i in range(ndim_in(words[1]))]
-        tensors.append((DTYPES[words[0] // DEVICE_INDICES], shape, words[0] % DEVICE_INDICES))
-        owners.append(words[1] >> OWNER_BIT)
-        words += 2 + ndim_in(words[1])
+        shape = [None if words[2 + i] == VARIES else words[2 + i] for i in range(low_part(words[1]))]
+        dtype, device_index = divmod(low_part(words[0]), DEVICE_INDICES)
+        tensors.append((DTYPES[dtype], shape, device_index))
+        owners.append(words[1] >> HIGH_BIT)
+        words += 2 + low_part(words[1])
     return {
         "kind": head.kind, "grouped": bool(head.grouped), "op": OPS[head.op], "root": head.root,
         "prescale": head.prescale, "postscale": head.postscale, "tensors": tensors,

@@ -5,11 +5,12 @@ from libcpp.vector cimport vector
 
 from engine.backends._interface cimport JOIN, Kind, Message
 from engine.backends._reduction cimport DType
-from engine.backends._views cimport Axis
+from engine.backends._views cimport Axis, set_contiguous
 from engine.backends.network._bruck cimport BruckAllgather
 from engine.core.calls._request cimport Request
 from engine.core.execution._fusion cimport Batch, fuse
 from engine.core.negotiation._announcer cimport Announcer
+from engine.core.negotiation._merging cimport merge_announcements
 from engine.core.negotiation._planner cimport Plan, Planner, Step
 from engine.core.negotiation._signature cimport Head, encode_head, encode_tensor, form_of, set_sequence_key
 
@@ -50,7 +51,9 @@ cdef class SimulatedRank:
         encode_head(&request.signature, Head(kind, False, 0, False, 0, 1, 1, 0, False, 0))
         for dtype, length in tensors:
             axis = Axis(length, 0)
-            encode_tensor(&request.signature, <DType><int>dtype, 0, 0, &axis, 1)
+            encode_tensor(&request.signature, <DType><int>dtype, 0, 0, 0, &axis, 1)
+            request.tensors.resize(request.tensors.size() + 1)  # of zeros, so that it has a payload
+            set_contiguous(&request.tensors.back().input, NULL, length, 1)
 
     def join(self, tag, int64_t time):
         self.arrive(tag, JOIN).submitted_at = time
@@ -95,6 +98,7 @@ cdef class SimulatedRank:
             "steps": steps,
             "batches": [[(part.step, part.tensor) for part in batches[i].parts] for i in range(count)],
             "cache": self.planner.cache.index,
+            "is_eager": plan.is_eager,
             "last_joined": plan.last_joined,
         }
         tags = [self.pending.pop(<size_t>each)[1] if each else None for each in self.announcer.planned]
@@ -108,8 +112,10 @@ cdef class SimulatedHost:
     cdef vector[vector[char]] incoming
     cdef list own
 
-    def __cinit__(self, list hosts, int host):
+    def __cinit__(self, list hosts, int host, bint merges=False):
         self.allgather = BruckAllgather(hosts, host)
+        if merges:
+            self.allgather.merge = merge_announcements
         self.incoming.resize(self.allgather.steps)
 
     @property

@@ -45,8 +45,9 @@ def refuse_loading(rank: int, size: int) -> NoReturn:
     raise ValueError(incomplete_message(Position(rank, size)))
 
 
-# Takes a few steps of a new optimizer of two matrices, and returns the first matrix and its state. Each step
-# lists the two gradients, of which the second may be None.
+# Takes a few steps of a new optimizer of two matrices, and returns the first matrix, its state, and any
+# numbers that the optimizer keeps beside the states. Each step lists two gradients, of which the second may
+# be None.
 Trial = Callable[[list[Any], list[tuple[Any, Any]]], Sequence[Any]]
 
 
@@ -58,7 +59,8 @@ def require_independence(name: str, trial: Trial, advice: str = "") -> None:
     """
     random = numpy.random.default_rng(0)
     weights = list(random.standard_normal((2, 4, 4), numpy.float32))
-    firsts, seconds = random.standard_normal((2, 3, 4, 4), numpy.float32)
+    # The gradients share a direction, or an optimizer that estimates its step size would not change that.
+    firsts, seconds = random.standard_normal((2, 3, 4, 4), numpy.float32) + 3
     together = [(firsts[step], seconds[step] * scale) for step, scale in enumerate((1e4, 1e-2, 1e2))]
     try:
         first, again, alone = (
@@ -72,6 +74,6 @@ def require_independence(name: str, trial: Trial, advice: str = "") -> None:
         )
         return
     if numpy.array_equal(first, again) and not (
-        first.shape == alone.shape and numpy.allclose(first, alone, rtol=1e-5, atol=1e-9)
+        first.shape == alone.shape and numpy.allclose(first, alone, rtol=1e-5, atol=0)
     ):
         raise coupling_error(name, advice)

@@ -1,0 +1,33 @@
+from libc.stdint cimport int64_t, uint64_t
+from libcpp.vector cimport vector
+
+from engine.backends._interface cimport Operation
+from engine.backends.shm._channel cimport Channel
+from engine.backends.shm._tuning cimport Tuning
+
+
+cdef enum:
+    FALL_BACK = -2  # in place of a Status: all ranks must run the operation through the buffers
+
+
+cdef enum Phase:
+    OFF, OFFERING, OFFERED, READING, REPORTED
+
+
+cdef cppclass SingleCopy:
+    Channel* channel
+    Operation* operation
+    Phase phase
+    bint is_forbidden  # the kernel has refused one of the ranks, so none tries again
+    uint64_t cookie  # a random number, by which the peers recognise this process
+    vector[char] is_recognised  # by rank
+    int outcome  # of this rank's reading so far
+    int distance  # from this rank to the one that it is reading from
+    int64_t piece  # the next of that rank's pieces
+    int64_t piece_start  # where that piece goes in the segment list
+    int64_t offset  # how much of the segment list is filled
+    int64_t bytes_read  # over all operations
+
+
+cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tuning* tuning) noexcept nogil
+cdef int advance_single_copy(SingleCopy* copy) noexcept nogil

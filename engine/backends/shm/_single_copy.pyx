@@ -1,0 +1,237 @@
+"""Allgather, alltoall and broadcast by one copy, straight from the sender's memory, with process_vm_readv.
+
+In a first step, each rank publishes an *offer*, which lists the contiguous *pieces* that it sends. Each then
+reads what it receives, and reports the outcome in a second step. Unless all have succeeded, all run the
+operation again through the buffers, which is safe because no input has changed.
+
+No rank ever writes to another's memory, because a rank that halts frees its tensors without waiting.
+"""
+
+from posix.types cimport pid_t
+from posix.uio cimport iovec
+from posix.unistd cimport getpid
+
+from engine.backends._interface cimport ALLGATHER, ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED
+from engine.backends._segment_lists cimport Run, Segment, SegmentList, copy_range, run_at
+from engine.backends._sync cimport load
+from engine.backends.shm._channel cimport all_published, buffer_at, inline_buffer, publish
+
+
+cdef extern from "<sys/uio.h>" nogil:
+    ssize_t process_vm_readv(pid_t, const iovec*, unsigned long, const iovec*, unsigned long, unsigned long)
+
+
+cdef enum:
+    SLICE_BYTES = 1 << 20  # in one call of `advance_single_copy`
+    LEAST_MEAN_PIECE = 16384  # the kernel pins each piece's pages, which smaller ones do not repay
+
+
+cdef enum Outcome:
+    SUCCEEDED, FAILED, FORBIDDEN
+
+
+cdef struct Offer:  # followed by the index of each list's first piece, one more, and then the pieces
+    int64_t pid  # 0 if this rank cannot take part
+    uint64_t cookie
+    uint64_t* cookie_address
+
+
+cdef inline int send_lists(const SingleCopy* copy) noexcept nogil:
+    return copy.channel.size if copy.operation.kind == ALLTOALL else 1
+
+
+cdef inline Offer* offer_of(const SingleCopy* copy, int rank) noexcept nogil:
+    return <Offer*>buffer_at(copy.channel, rank, copy.channel.data_step)
+
+
+cdef inline int64_t* firsts_in(Offer* offer) noexcept nogil:
+    return <int64_t*>(offer + 1)
+
+
+cdef inline iovec* pieces_in(const SingleCopy* copy, Offer* offer) noexcept nogil:
+    return <iovec*>(firsts_in(offer) + send_lists(copy) + 1)
+
+
+cdef SegmentList* received_from(const SingleCopy* copy, int rank) noexcept nogil:
+    """NULL if that rank sends nothing."""
+    if copy.operation.kind != BROADCAST:
+        return &copy.operation.receives[rank]
+    return &copy.operation.receives[0] if rank == copy.operation.root else NULL
+
+
+cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tuning* tuning) noexcept nogil:
+    """The choice depends only on values that are the same on all ranks.
+
+    With several readers of the same data, the buffers cost only one more copy in all. Two ranks that exchange
+    data write to lines that they have just read, which is cheaper than the kernel's pinning of pages.
+    """
+    cdef int size = copy.channel.size
+    cdef bint is_faster = operation.kind == (BROADCAST if size == 2 else ALLTOALL)
+    copy.operation = operation
+    copy.phase = OFF
+    if size > 1 and not copy.is_forbidden and operation.kind in (ALLGATHER, ALLTOALL, BROADCAST):
+        if tuning.least_single_copy <= operation.longest <= tuning.most_single_copy:
+            copy.phase = OFFERING if is_faster or tuning.single_copy_for_any else OFF
+
+
+cdef int advance_single_copy(SingleCopy* copy) noexcept nogil:
+    """Do a bounded amount of work, and return a Status or FALL_BACK."""
+    cdef Channel* channel = copy.channel
+    cdef int status = BLOCKED, worst, rank
+    if copy.phase == OFFERING:
+        copy.outcome = SUCCEEDED if write_offer(copy) else FAILED
+        publish(channel, False)
+        copy.phase, status = OFFERED, MOVED
+    if copy.phase == OFFERED:
+        if not all_published(channel):
+            return status
+        for rank in range(channel.size):
+            if copy.outcome == <int>FAILED or rank != channel.rank and offer_of(copy, rank).pid == 0:
+                end_first_step(copy)
+                copy.phase = OFF
+                return FALL_BACK
+        copy.phase, copy.distance = READING, 0
+        start_next_rank(copy)
+    if copy.phase == READING:
+        if read_slice(copy):
+            return MOVED
+        end_first_step(copy)
+        inline_buffer(channel, channel.rank)[0] = copy.outcome
+        publish(channel, False)
+        copy.phase, status = REPORTED, MOVED
+    if not all_published(channel):
+        return status
+    worst = SUCCEEDED
+    for rank in range(channel.size):
+        worst = max(worst, <int>inline_buffer(channel, rank)[0])
+    channel.step += 1
+    copy.phase, copy.is_forbidden = OFF, worst == <int>FORBIDDEN
+    return <int>DONE if worst == <int>SUCCEEDED else <int>FALL_BACK
+
+
+cdef inline void end_first_step(SingleCopy* copy) noexcept nogil:
+    copy.channel.step += 1
+    copy.channel.data_step += 1
+
+
+# Offering
+
+cdef bint write_offer(SingleCopy* copy) noexcept nogil:
+    """Return whether this rank can take part: its tensors are contiguous, and in few enough pieces."""
+    cdef Operation* op = copy.operation
+    cdef Offer* offer = offer_of(copy, copy.channel.rank)
+    cdef iovec* pieces = pieces_in(copy, offer)
+    cdef int64_t room = (<char*>offer + copy.channel.buffer_bytes - <char*>pieces) // <int64_t>sizeof(iovec)
+    cdef int64_t count = 0
+    cdef bint sends = op.kind != BROADCAST or op.root == copy.channel.rank
+    cdef Segment segment
+    cdef int index
+    offer.pid = 0
+    for index in range(send_lists(copy)):
+        firsts_in(offer)[index] = count
+        if (<int64_t>op.sends[index].segments.size() - 1) * LEAST_MEAN_PIECE > op.sends[index].bytes:
+            return False
+        for segment in op.sends[index].segments:
+            if not sends:
+                break
+            if count >= room or segment.view.data == NULL or not segment.view.axes.empty():
+                return False
+            pieces[count] = iovec(segment.view.data + segment.first, segment.end - segment.start)
+            count += 1
+    firsts_in(offer)[send_lists(copy)] = count
+    if not can_receive(copy, pieces, count):
+        return False
+    offer[0] = Offer(getpid(), copy.cookie, &copy.cookie)
+    return True
+
+
+cdef bint can_receive(SingleCopy* copy, const iovec* pieces, int64_t count) noexcept nogil:
+    """Whether the results are contiguous, and apart from what the peers will be reading."""
+    cdef SegmentList* seglist
+    cdef Segment segment
+    cdef char* start
+    cdef int64_t i
+    cdef int rank
+    for rank in range(copy.channel.size):
+        seglist = received_from(copy, rank)
+        if seglist == NULL or rank == copy.channel.rank and copy.operation.kind != ALLTOALL:
+            continue
+        for segment in seglist.segments:
+            if not segment.view.axes.empty():
+                return False
+            start = segment.view.data + segment.first
+            for i in range(count if segment.view.data != NULL else 0):
+                if start < <char*>pieces[i].iov_base + pieces[i].iov_len:
+                    if <char*>pieces[i].iov_base < start + (segment.end - segment.start):
+                        return False
+    return True
+
+
+# Reading. Each rank starts with the next one, so that they do not all contend for one process's page tables.
+
+cdef inline int sender_of(const SingleCopy* copy) noexcept nogil:
+    return (copy.channel.rank + copy.distance) % copy.channel.size
+
+
+cdef inline int own_list(const SingleCopy* copy) noexcept nogil:
+    return copy.channel.rank if copy.operation.kind == ALLTOALL else 0
+
+
+cdef void start_next_rank(SingleCopy* copy) noexcept nogil:
+    copy.distance += 1
+    copy.offset = copy.piece_start = 0
+    if copy.distance < copy.channel.size:
+        copy.piece = firsts_in(offer_of(copy, sender_of(copy)))[own_list(copy)]
+
+
+cdef bint read_slice(SingleCopy* copy) noexcept nogil:
+    """Return whether there is more to read. This rank's own data comes last."""
+    cdef int64_t left = SLICE_BYTES, bytes
+    cdef SegmentList* target
+    while copy.distance <= copy.channel.size and copy.outcome == <int>SUCCEEDED:
+        target = received_from(copy, sender_of(copy))
+        if target == NULL or copy.offset >= target.bytes:
+            start_next_rank(copy)
+            continue
+        if left == 0:
+            return True
+        bytes = min(left, target.bytes - copy.offset)
+        if copy.distance == copy.channel.size:
+            copy_range(&copy.operation.sends[own_list(copy)], target, copy.offset, bytes)
+        else:
+            bytes = read_piece(copy, target, bytes)
+        copy.offset += bytes
+        left -= bytes
+    return False
+
+
+cdef int64_t read_piece(SingleCopy* copy, SegmentList* target, int64_t most) noexcept nogil:
+    """Read as much as is contiguous on both sides, and return its length."""
+    cdef int sender = sender_of(copy)
+    cdef Offer* offer = offer_of(copy, sender)
+    cdef iovec piece = pieces_in(copy, offer)[copy.piece]
+    cdef int64_t within = copy.offset - copy.piece_start
+    cdef Run run = run_at(target, copy.offset, min(most, <int64_t>piece.iov_len - within))
+    if not copy.is_recognised[sender] and not recognise(copy, offer):
+        copy.outcome = FORBIDDEN
+        return 0
+    copy.is_recognised[sender] = True
+    if run.data != NULL and not read_memory(offer.pid, <char*>piece.iov_base + within, run.data, run.bytes):
+        copy.outcome = FORBIDDEN  # as for a device's mapped memory, which is likely to be sent again
+    if load[int](copy.channel.halted_flags[sender]):  # its tensor may have changed while it was being read
+        copy.outcome = FAILED
+    if within + run.bytes == <int64_t>piece.iov_len:
+        copy.piece, copy.piece_start = copy.piece + 1, copy.piece_start + piece.iov_len
+    copy.bytes_read += run.bytes
+    return run.bytes
+
+
+cdef bint recognise(SingleCopy* copy, const Offer* offer) noexcept nogil:
+    """Whether the kernel allows the read. In another container, the process id would be someone else's."""
+    cdef uint64_t cookie = 0
+    return read_memory(offer.pid, <char*>offer.cookie_address, <char*>&cookie, 8) and cookie == offer.cookie
+
+
+cdef bint read_memory(int64_t pid, char* address, char* target, int64_t bytes) noexcept nogil:
+    cdef iovec local = iovec(target, bytes), remote = iovec(address, bytes)
+    return process_vm_readv(pid, &local, 1, &remote, 1, 0) == bytes

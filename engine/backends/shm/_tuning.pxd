@@ -1,0 +1,33 @@
+# How a channel moves its data, chosen from the number of ranks, the cores and the caches. All ranks of a
+# channel must make the same choices.
+
+from libc.stdint cimport int64_t
+
+
+cdef enum:
+    AUTO = -1  # in place of a setting's flag
+
+
+cdef struct Host:
+    int64_t core_cache_bytes
+    int64_t last_cache_bytes
+    int cores
+    bint is_oversubscribed  # the machine has more ranks than cores
+    int64_t chunk_bytes  # the rest are the settings
+    int non_temporal
+    int single_copy
+
+
+cdef struct Tuning:
+    int64_t buffer_bytes
+    int64_t payload_limit
+    bint is_oversubscribed
+    int64_t least_non_temporal_chunk  # from this size on, a buffer is written with non-temporal stores
+    int64_t least_non_temporal_result  # and from this size on, a result is
+    int64_t least_single_copy  # the bytes from one peer that are read straight from its memory
+    int64_t most_single_copy
+    bint single_copy_for_any  # and not only for the collectives in which that is faster
+
+
+cdef Host describe_host(int64_t* agreed, int ranks_on_machine, int cores, settings) except *
+cdef Tuning tune(const Host* host, int size, bint is_pair) noexcept

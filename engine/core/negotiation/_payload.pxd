@@ -1,0 +1,46 @@
+# The payload of an announcement: what the rank's only pending request can send ahead, as in MPI's eager
+# protocol. If every rank has sent all its data, the round is the whole operation.
+#
+#   allreduce, reducescatter   the tensor
+#   broadcast                  the tensor on the root, and one byte on the other ranks
+#   allgather, alltoall        the row counts as int64, and then the tensor if it fits and is on the CPU
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from engine.backends._interface cimport ALLREDUCE, BROADCAST, REDUCESCATTER
+from engine.backends._reduction cimport ADASUM
+from engine.backends._views cimport View, read_view
+from engine.core.calls._request cimport Request, Tensor
+from engine.core.negotiation._signature cimport BY_OWNER, Head, rows_vary
+
+
+cdef struct PayloadRules:
+    int64_t limit  # in bytes
+    bint may_reduce
+    int global_rank
+
+
+cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* target) noexcept nogil:
+    """Return its length, which is 0 if the request can send none."""
+    if request.tensors.size() != 1:
+        return 0
+    cdef const Head* head = <const Head*>request.signature.data()
+    cdef Tensor* tensor = &request.tensors[0]
+    cdef const View* data = &tensor.output if tensor.layout else &tensor.input
+    cdef int64_t counts = tensor.rows.size() * sizeof(int64_t) if rows_vary(request.kind) else 0
+    cdef bint fits = counts + data.bytes <= rules.limit and not request.on_gpu and tensor.inputs.get() == NULL
+    if rows_vary(request.kind):
+        if counts > rules.limit:
+            return 0
+        memcpy(target, tensor.rows.data(), counts)
+    elif not fits or head.purpose == BY_OWNER or head.op == <int>ADASUM:
+        return 0
+    elif request.kind == BROADCAST and head.root != rules.global_rank:
+        target[0] = 0
+        return 1
+    elif request.kind in (ALLREDUCE, REDUCESCATTER) and not rules.may_reduce:
+        return 0
+    if fits:
+        read_view(data, 0, data.bytes, target + counts)
+    return counts + (data.bytes if fits else 0)
