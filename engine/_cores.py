@@ -18,7 +18,3 @@ def usable_cores(affinity: Collection[int]) -> int:
         if quota > 0:
             return min(len(affinity), math.ceil(quota / period))
     return len(affinity)
-
-
-def has_several_numa_nodes() -> bool:
-    return Path("/sys/devices/system/node/node1").exists()

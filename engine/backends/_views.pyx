@@ -3,6 +3,8 @@
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy, memset
 
+from engine.backends._processor cimport copy_bytes
+
 
 cdef enum:
     MOST_ROWS = 128  # the most rows copied together, so that their cache lines fit the L1 cache
@@ -151,7 +153,7 @@ cdef void read_view(const View* view, int64_t offset, int64_t bytes, char* targe
     if view.data == NULL:
         memset(target, 0, bytes)
     elif view.axes.empty():
-        memcpy(target, view.data + offset, bytes)
+        copy_bytes(target, view.data + offset, bytes)
     else:
         copy_strided(view, offset, bytes, target, True)
 
@@ -160,6 +162,6 @@ cdef void write_view(const View* view, int64_t offset, int64_t bytes, const char
     if bytes == 0 or view.data == NULL:
         return
     if view.axes.empty():
-        memcpy(view.data + offset, source, bytes)
+        copy_bytes(view.data + offset, source, bytes)
     else:
         copy_strided(view, offset, bytes, <char*>source, False)

@@ -13,6 +13,7 @@ cdef cppclass Transfer:
     Tuning tuning
     bint is_inline  # the data is so small that it goes in the control blocks' inline buffers
     bint has_large_result  # it would not stay in the last-level cache
+    int64_t least_non_temporal  # the size from which a chunk is written to the buffer with such stores
     int64_t chunk  # the bytes of a segment list that one step covers
     int64_t index  # the number of the current step
     int64_t steps

@@ -5,6 +5,8 @@ covers. A *share* is the part of a buffer that is meant for one rank. Every elem
 original values in rank order, so its bits depend neither on the algorithm nor on how it was fused.
 """
 
+from libc.stdint cimport INT64_MAX
+
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._mapping cimport round_up
 from engine.backends._processor cimport copy_non_temporal, finish_non_temporal
@@ -62,7 +64,7 @@ cdef void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, in
     cdef char* target = buffer_of(t, t.channel.rank) + at
     bytes = bytes_within(source, start, bytes)
     t.bytes_written += bytes
-    if bytes >= t.tuning.least_non_temporal_chunk and not receives_in_turn(t):
+    if bytes >= t.least_non_temporal and not receives_in_turn(t):
         move_non_temporal(source, start, bytes, target, True)
     else:
         read_range(source, start, bytes, target)
@@ -206,7 +208,7 @@ cdef void read_by_shares(Transfer* t) noexcept nogil:
         take(t, &op.receives[0], offset(t) - t.chunk + rank * share, share, result)
     cdef int64_t bytes = bytes_within(&op.sends[0], start, share)
     result = buffer_at(t.channel, own, t.channel.data_step + 1) + share_of(t, own)
-    cdef bint is_non_temporal = bytes >= t.tuning.least_non_temporal_chunk
+    cdef bint is_non_temporal = bytes >= t.least_non_temporal
     cdef char* copy = t.reduced.data() if is_non_temporal else result
     reduce(t, &op.sends[0], start, share, share_of(t, own), copy, -1)
     if is_non_temporal:
@@ -225,6 +227,9 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
     for rank in range(size if operation.kind in (ALLGATHER, ALLTOALL) else 1):
         result_bytes += operation.receives[rank].bytes
     t.has_large_result = result_bytes >= t.tuning.least_non_temporal_result
+    t.least_non_temporal = t.tuning.least_non_temporal_chunk
+    if result_bytes < t.tuning.least_non_temporal_operation:
+        t.least_non_temporal = INT64_MAX
     # A tiny allgather of row counts precedes some operations. It goes inline so that it does not count as a
     # data step, which would cancel out the swapping of buffers between two ranks.
     t.is_inline = operation.kind == ALLGATHER and longest <= INLINE_BYTES

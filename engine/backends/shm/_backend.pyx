@@ -27,7 +27,7 @@ from engine.backends.shm._tuning cimport Host, Tuning, describe_host, tune
 
 import secrets
 
-from engine._cores import has_several_numa_nodes
+from engine._topology import has_several_numa_nodes
 
 
 cdef class ShmBackend(Backend):

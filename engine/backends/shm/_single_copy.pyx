@@ -11,7 +11,7 @@ from posix.types cimport pid_t
 from posix.uio cimport iovec
 from posix.unistd cimport getpid
 
-from engine.backends._interface cimport ALLGATHER, ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED
+from engine.backends._interface cimport ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED
 from engine.backends._segment_lists cimport Run, Segment, SegmentList, copy_range, run_at
 from engine.backends._sync cimport load
 from engine.backends.shm._channel cimport all_published, buffer_at, inline_buffer, publish
@@ -60,18 +60,12 @@ cdef SegmentList* received_from(const SingleCopy* copy, int rank) noexcept nogil
 
 
 cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tuning* tuning) noexcept nogil:
-    """The choice depends only on values that are the same on all ranks.
-
-    With several readers of the same data, the buffers cost only one more copy in all. Two ranks that exchange
-    data write to lines that they have just read, which is cheaper than the kernel's pinning of pages.
-    """
-    cdef int size = copy.channel.size
-    cdef bint is_faster = operation.kind == (BROADCAST if size == 2 else ALLTOALL)
-    copy.operation = operation
-    copy.phase = OFF
-    if size > 1 and not copy.is_forbidden and operation.kind in (ALLGATHER, ALLTOALL, BROADCAST):
-        if tuning.least_single_copy <= operation.longest <= tuning.most_single_copy:
-            copy.phase = OFFERING if is_faster or tuning.single_copy_for_any else OFF
+    """The choice depends only on values that are the same on all ranks."""
+    cdef bint is_chosen = (
+        tuning.single_copy_kinds & 1 << <int>operation.kind and copy.channel.size > 1
+        and not copy.is_forbidden and tuning.least_single_copy <= operation.longest <= tuning.most_single_copy
+    )
+    copy.operation, copy.phase = operation, OFFERING if is_chosen else OFF
 
 
 cdef int advance_single_copy(SingleCopy* copy) noexcept nogil:

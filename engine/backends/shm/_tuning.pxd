@@ -22,11 +22,14 @@ cdef struct Tuning:
     int64_t buffer_bytes
     int64_t payload_limit
     bint is_oversubscribed
-    int64_t least_non_temporal_chunk  # from this size on, a buffer is written with non-temporal stores
-    int64_t least_non_temporal_result  # and from this size on, a result is
-    int64_t least_single_copy  # the bytes from one peer that are read straight from its memory
+    # A buffer is written with non-temporal stores if both the chunk and the operation have these sizes.
+    int64_t least_non_temporal_chunk
+    int64_t least_non_temporal_operation
+    int64_t least_non_temporal_result
+    # These collectives, each a bit, are read straight from the senders if the longest list has such a size.
+    int single_copy_kinds
+    int64_t least_single_copy
     int64_t most_single_copy
-    bint single_copy_for_any  # and not only for the collectives in which that is faster
 
 
 cdef Host describe_host(int64_t* agreed, int ranks_on_machine, int cores, settings) except *

@@ -2,9 +2,12 @@
 
 from libc.stdint cimport INT64_MAX
 
+from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST
 from engine.backends._mapping cimport round_up
-from engine.backends._processor cimport core_cache_bytes, has_cache_per_core_group, last_cache_bytes
+from engine.backends._processor cimport has_cache_per_core_group
 from engine.backends._sync cimport load, replace
+
+from engine._topology import cache_kibibytes
 
 
 cdef enum:
@@ -20,8 +23,8 @@ cdef int flag(setting) except -2:
 
 cdef Host describe_host(int64_t* agreed, int ranks_on_machine, int cores, settings) except *:
     """A processor's cores may have different caches, so all ranks go by the first to write to `agreed`."""
-    cdef int64_t core = core_cache_bytes() // KIB, last = last_cache_bytes() // KIB
-    replace[int64_t](agreed, 0, (core if core > 0 else 1024) << 32 | (last if last > 0 else 32 * 1024))
+    core, last = cache_kibibytes()
+    replace[int64_t](agreed, 0, core << 32 | last)
     return Host(
         (load(agreed) >> 32) * KIB, (load(agreed) & ((<int64_t>1 << 32) - 1)) * KIB, cores,
         ranks_on_machine > cores, settings.chunk_bytes, flag(settings.non_temporal),
@@ -43,20 +46,45 @@ cdef int64_t choose_buffer_bytes(const Host* host, int size, bint is_pair) noexc
 
 
 cdef Tuning tune(const Host* host, int size, bint is_pair) noexcept:
-    cdef Tuning tuning = Tuning(
-        choose_buffer_bytes(host, size, is_pair), 0, host.is_oversubscribed, INT64_MAX, INT64_MAX, INT64_MAX,
-        INT64_MAX, host.single_copy == 1,
-    )
-    # Overwriting lines that a core of another group has read is several times slower than writing to memory.
-    cdef bint avoids_shared_lines = has_cache_per_core_group() and not host.is_oversubscribed
+    cdef Tuning tuning
+    tuning.buffer_bytes = choose_buffer_bytes(host, size, is_pair)
+    tuning.is_oversubscribed = host.is_oversubscribed
+    choose_stores(host, size, &tuning)
+    choose_single_copies(host, size, &tuning)
+    return tuning
+
+
+cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
+    """Overwriting lines that a core of another group has read is several times slower than writing to memory.
+
+    Ranks that share a core share its caches too, so they keep to cached stores where the data fits.
+    """
+    tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = INT64_MAX
+    tuning.least_non_temporal_operation = tuning.payload_limit = 0
     if host.non_temporal == 1:
         tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = 0
     elif host.non_temporal == AUTO:
-        tuning.least_non_temporal_result = host.last_cache_bytes // min(size, host.cores)
-        if avoids_shared_lines:
-            tuning.least_non_temporal_chunk, tuning.payload_limit = 2 * KIB, 2 * KIB
+        tuning.least_non_temporal_result = host.last_cache_bytes // max(min(size, host.cores), 1)
+        if has_cache_per_core_group():
+            tuning.least_non_temporal_chunk = 2 * KIB
+            if host.is_oversubscribed:
+                tuning.least_non_temporal_operation = tuning.least_non_temporal_result
+            else:
+                tuning.payload_limit = tuning.least_non_temporal_chunk
+
+
+cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexcept:
+    """The kernel pins every page that it reads, which costs as much as a second copy within the caches.
+
+    So one copy wins only where the second would be costly. That is a broadcast between two ranks that is too
+    short for its two copies to overlap, and an alltoall whose many steps would each cost a context switch.
+    """
+    tuning.single_copy_kinds, tuning.least_single_copy, tuning.most_single_copy = 0, 1, INT64_MAX
     if host.single_copy == 1:
-        tuning.least_single_copy = 1
-    elif host.single_copy == AUTO and not avoids_shared_lines:
-        tuning.least_single_copy, tuning.most_single_copy = 64 * KIB, 1024 * KIB
-    return tuning
+        tuning.single_copy_kinds = 1 << <int>ALLGATHER | 1 << <int>ALLTOALL | 1 << <int>BROADCAST
+    elif host.single_copy == AUTO and size == 2:
+        tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>BROADCAST, 32 * KIB
+        tuning.most_single_copy = 256 * KIB if has_cache_per_core_group() else 2048 * KIB
+    elif host.single_copy == AUTO and host.is_oversubscribed:
+        tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>ALLTOALL, 64 * KIB
+        tuning.most_single_copy = 1024 * KIB
