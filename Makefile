@@ -66,7 +66,7 @@ suite-sanitized:
 suite-gpu-check:  # the main suite has run the other stages' tests on the double
 	$(WHERE_PRESENT) hip tests/support/on-gpu-double ci/gpu-check doctor $(basename $(notdir $(wildcard tests/on_gpu/test_*.py)))
 suite-gpu-benchmarks:
-	tests/support/on-gpu-double ci/gpu-check benchmarks
+	tests/support/on-gpu-double ci/gpu-check benchmarks many-cores
 suite-ray:  # Ray listens on every interface, so it gets none but loopback
 	$(WHERE_PRESENT) namespaces,gloo tests/support/only-loopback .venv/ray/bin/python -m pytest tests/on_ray
 
@@ -132,6 +132,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	.venv/mpich/bin/python benchmarks/peers.py --samples 5
 	.venv/intel-mpi/bin/python benchmarks/peers.py --samples 5
 	python benchmarks/collectives.py --samples 7
+	python benchmarks/collectives.py --samples 5 --over-mpi allreduce allgather broadcast alltoall reducescatter
 	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 3 || exit; done
 	tests/support/only-loopback engine bench --plot build/bench.svg \
 		$$(printf -- '--peer-python %s ' $$(ls -d .venv/*mpi*/bin/python build/horovod/bin/python 2> /dev/null))
@@ -146,6 +147,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	python benchmarks/tcp.py --samples 5
 	python benchmarks/tcp.py --samples 5 --tls
 	python benchmarks/scale.py
+	python benchmarks/traffic.py
 	python benchmarks/link.py
 	python benchmarks/detection.py
 	python benchmarks/recovery.py

@@ -17,14 +17,18 @@ Group = dist.ProcessGroup | None  # with one, the engine is used through torch.d
 
 
 def allreduce(
-    shapes: Sequence[tuple[int, ...]], calls: int, goals: dict[str, float], group: Group = None
+    shapes: Sequence[tuple[int, ...]],
+    calls: int,
+    goals: dict[str, float],
+    group: Group = None,
+    layout: torch.memory_format = torch.contiguous_format,
 ) -> Case:
     """An in-place float32 sum: blocking for one tensor, else a call for each and then a wait for each."""
     rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
     calls = min(calls, int(100 / math.log2(max(size, 2))))  # each call multiplies the values by `size`
     patterns = [(torch.arange(math.prod(shape)) % 251).float().view(shape) for shape in shapes]
-    tensors = [torch.empty_like(pattern) for pattern in patterns]
-    arrays = [tensor.numpy() for tensor in tensors]
+    tensors = [torch.empty_like(pattern, memory_format=layout) for pattern in patterns]
+    arrays = [tensor.as_strided([tensor.numel()], [1]).numpy() for tensor in tensors]
     named = [(tensor, f"tensor.{index}") for index, tensor in enumerate(tensors)]
     tensor, array, world = tensors[0], arrays[0], MPI.COMM_WORLD
 

@@ -1,13 +1,15 @@
 """Time the other collectives, the half types and out-of-place calls in turn with MPI.
 
-    python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [CASE ...]
+    python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--over-mpi] [CASE ...]
 
 A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
-new array for each result too. With --reuse it writes into the same one every time.
+new array for each result too. With --reuse it writes into the same one every time. With --over-mpi the engine
+uses its MPI back end, in place of its own shared memory.
 """
 
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,12 @@ from harness import OURS, Case, report, start
 
 # Each size's bytes, and the calls in a sample. The smallest has one element for each rank.
 SIZES = {"4 B": (0, 100), "64 KiB": (1 << 16, 100), "1 MiB": (1 << 20, 40), "64 MiB": (1 << 26, 2)}
+COPYING_GOALS = (None, 1.1, 1.1, 1.5)
+GOALS_AT_2_RANKS = {  # for each size
+    "allreduce": (1.2, 3, 2, 4),
+    **dict.fromkeys(("allgather", "broadcast", "alltoall"), COPYING_GOALS),
+    "reducescatter": (None, 1.3, 2, 4),
+}
 Call = Callable[[], Any]
 
 
@@ -45,7 +53,7 @@ def compared(ours: Call, theirs: Call, expected: Any, calls: int, prepare: Call 
         if not torch.equal(torch.as_tensor(contenders[name]()).float(), expected):
             raise AssertionError(f"{name} gave a wrong result")
 
-    return Case(contenders, calls, prepare, check, goals={options.mpi: 1})
+    return Case(contenders, calls, prepare, check)
 
 
 def out_of_place(count: int, calls: int) -> Case:
@@ -125,28 +133,52 @@ def reducescatter(count: int, calls: int) -> Case:
 def in_place(count: int, calls: int, tensors: int = 1) -> Case:
     from cases import allreduce
 
-    return allreduce([(count,)] * tensors, calls, {options.mpi: 1}).among(OURS, options.mpi)
+    return allreduce([(count,)] * tensors, calls, {}).among(OURS, options.mpi)
+
+
+def channels_last(count: int, calls: int) -> Case:
+    """MPI adds the same memory, and knows nothing of its layout."""
+    from cases import allreduce
+
+    shape = (max(count // 1024, 1), 64, 4, 4) if count > size else (1, 2, 2, 2)
+    return allreduce([shape], calls, {}, layout=torch.channels_last).among(OURS, options.mpi)
+
+
+def with_goal(what: str, label: str) -> Case:
+    nbytes, calls = SIZES[label]
+    case = makers[what](max(nbytes // 4, size), calls)
+    goal: float | None = 1 if nbytes else None
+    if size == 2 and what in GOALS_AT_2_RANKS:
+        goal = GOALS_AT_2_RANKS[what][list(SIZES).index(label)]
+    elif 8 <= size <= len(os.sched_getaffinity(0)) and what == "allreduce" and nbytes:
+        goal = 1.6
+    case.goals = {options.mpi: goal} if goal and not options.over_mpi else {}
+    return case
 
 
 if __name__ == "__main__":
-    options = start(__doc__, "--reuse")
+    options = start(__doc__, "--reuse", "--over-mpi")
     import numpy
     import torch
     from mpi4py import MPI
 
     import engine.torch as hvd
 
+    if options.over_mpi:
+        os.environ["ENGINE_BACKEND"] = "mpi"
+        del os.environ["HOROVOD_RANK"], os.environ["HOROVOD_SIZE"]  # so that MPI gives the ranks
     hvd.init()
     world, rank, size = MPI.COMM_WORLD, hvd.rank(), hvd.size()
     makers = {
         "allreduce": in_place,
         "out of place": out_of_place,
+        "channels-last": channels_last,
         **{dtype: functools.partial(half, dtype) for dtype in ("float16", "bfloat16")},
         **{each.__name__: each for each in (allgather, broadcast, alltoall, reducescatter)},
     }
     cases = {
-        f"{what}, {label}": functools.partial(make, max(nbytes // 4, size), calls)
-        for (what, make), (label, (nbytes, calls)) in itertools.product(makers.items(), SIZES.items())
+        f"{what}, {label}": functools.partial(with_goal, what, label)
+        for what, label in itertools.product(makers, SIZES)
     }
     if size == 2:
         cases["640 MiB"] = functools.partial(in_place, 10 << 24, 1)

@@ -5,71 +5,41 @@ The names here and in the adapters are the public interface. Every other module 
 
 import importlib as _importlib
 import os.path as _path
-import pkgutil as _pkgutil
 import typing as _typing
 
 # In a source checkout, this folder hides the installed package, which has the compiled modules.
 if _path.exists(_path.join(__path__[0], "..", "CMakeLists.txt")):
-    __path__ = _pkgutil.extend_path(__path__, __name__)[::-1]
+    __path__ = _importlib.import_module("pkgutil").extend_path(__path__, __name__)[::-1]
 
 from engine import _pickle_paths
-from engine.training._collectives import numpy_collectives as _collectives
-from engine.training._common import *  # noqa: F403
-from engine.training._compression import Compression as Compression
-from engine.training._rooted import numpy_rooted as _rooted
 
 __version__ = "0.1.0"
 _pickle_paths.register()
 
-allreduce = _collectives.allreduce
-allreduce_ = _collectives.allreduce_
-allreduce_async = _collectives.allreduce_async
-allreduce_async_ = _collectives.allreduce_async_
-grouped_allreduce = _collectives.grouped_allreduce
-grouped_allreduce_ = _collectives.grouped_allreduce_
-grouped_allreduce_async = _collectives.grouped_allreduce_async
-grouped_allreduce_async_ = _collectives.grouped_allreduce_async_
-allgather = _collectives.allgather
-allgather_async = _collectives.allgather_async
-grouped_allgather = _collectives.grouped_allgather
-grouped_allgather_async = _collectives.grouped_allgather_async
-broadcast = _collectives.broadcast
-broadcast_ = _collectives.broadcast_
-broadcast_async = _collectives.broadcast_async
-broadcast_async_ = _collectives.broadcast_async_
-grouped_broadcast = _collectives.grouped_broadcast
-grouped_broadcast_ = _collectives.grouped_broadcast_
-grouped_broadcast_async = _collectives.grouped_broadcast_async
-grouped_broadcast_async_ = _collectives.grouped_broadcast_async_
-alltoall = _collectives.alltoall
-alltoall_async = _collectives.alltoall_async
-grouped_alltoall = _collectives.grouped_alltoall
-grouped_alltoall_async = _collectives.grouped_alltoall_async
-reducescatter = _collectives.reducescatter
-reducescatter_async = _collectives.reducescatter_async
-grouped_reducescatter = _collectives.grouped_reducescatter
-grouped_reducescatter_async = _collectives.grouped_reducescatter_async
-
-reduce = _rooted.reduce
-reduce_async = _rooted.reduce_async
-gather = _rooted.gather
-gather_async = _rooted.gather_async
-scatter = _rooted.scatter
-scatter_async = _rooted.scatter_async
-send = _rooted.send
-send_async = _rooted.send_async
-recv_ = _rooted.recv_
-recv_async_ = _rooted.recv_async_
-probe = _rooted.probe
-
 if _typing.TYPE_CHECKING:
+    from engine._api import *  # noqa: F403
     from engine.launch.function._run import run as run
 else:
 
+    def _load_api() -> list[str]:
+        api = vars(_importlib.import_module("engine._api"))
+        names = [name for name in api if not name.startswith("_")]
+        for name in names:
+            globals().setdefault(name, api[name])
+        return names
+
     def __getattr__(name: str) -> _typing.Any:
-        """Import `run` and `elastic` on first use, because most ranks never need them."""
+        """Import on first use: the launcher needs neither NumPy nor the core, and most ranks no launcher."""
         if name == "run":
             return _importlib.import_module("engine.launch.function._run").run
         if name == "elastic":
             return _importlib.import_module("engine.elastic")
+        if name == "__all__":
+            return _load_api()
+        if not name.startswith("_") and name in _load_api():
+            return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        _load_api()
+        return list(globals())

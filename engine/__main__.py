@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from engine import __version__
-from engine.diagnostics import _doctor, _status
-from engine.diagnostics.bench import _command as _bench
 from engine.launch.cli import _run
 
 
@@ -14,6 +12,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] == "run":  # it has its own parser, since a whole command follows its flags
         return _run.main(arguments[1:])
+    # These load NumPy and the core, which a job's start should not wait for.
+    from engine.diagnostics import _doctor, _status
+    from engine.diagnostics.bench import _command as _bench
+
     parser = argparse.ArgumentParser(prog="engine", description="Collective communication for training.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -40,5 +40,7 @@ def cores_in_order(cpus: Collection[int]) -> list[list[int]]:
         folder = _SYSTEM / f"cpu/cpu{cpu}"
         node = next((int(each.name.removeprefix("node")) for each in folder.glob("node[0-9]*")), 0)
         cache = _first_in(_cache(cpu, 3) / "shared_cpu_list", 0)
-        cores.setdefault((node, cache, _first_in(folder / "topology/thread_siblings_list", cpu)), []).append(cpu)
+        cores.setdefault((node, cache, _first_in(folder / "topology/thread_siblings_list", cpu)), []).append(
+            cpu
+        )
     return [cores[place] for place in sorted(cores)]

@@ -92,6 +92,22 @@ def test_allreduce(job):
                     assert_same(own, expected)
 
 
+def test_dense_layouts_give_the_result_by_index_whether_or_not_the_ranks_share_one(job):
+    @job.run
+    def _(rank, size):
+        orders = [(0, 1, 2), (0, 2, 1), (2, 0, 1), (2, 1, 0)]
+        for side in (3, 21):  # a cube hides a wrong order from every check of shapes
+            arrays = [sample(seed, (side,) * 3) for seed in range(size)]
+            # One name goes from a shared layout to another, to a mixture and back, and is cached in each.
+            for shared, last in [(1, 1), (2, 2), (2, 0), (3, 1), (1, 1)]:
+                order = orders[last if rank == size - 1 else shared]
+                for _ in range(2):
+                    own = arrays[rank].transpose(order).copy().transpose(np.argsort(order))
+                    other = own.copy(order="K")
+                    assert_same(engine.allreduce_(own, op=engine.Sum, name="x"), reduce(arrays, engine.Sum))
+                    assert_same(engine.broadcast_(other, size - 1, name="x"), arrays[-1])
+
+
 def test_scale_factors(job):
     @job.run
     def _(rank, size):

@@ -7,7 +7,8 @@ import pytest
 
 from support.ranks import ROOT
 
-_BASE = "_clock _cores _errors _horovod_path _horovod_variables _python_path _settings _threads __version__"
+_BASE = "_clock _cores _errors _horovod_path _horovod_variables _python_path _settings _threads"
+_BASE += " _topology __version__"
 # What each part of the package may import, beside itself and the base. "engine" is the public package.
 USES = {
     **dict.fromkeys(_BASE.split(), ""),
@@ -17,7 +18,8 @@ USES = {
     "training": "net backends core",
     "elastic": "training",
     "_pickle_paths": "core training",
-    "engine": "training _pickle_paths elastic",
+    "_api": "training",
+    "engine": "_api _pickle_paths elastic",
     "launch": "net engine",
     "horovod": "",
     "diagnostics": "net backends core training launch engine",

@@ -11,6 +11,8 @@ import psutil
 import pyte
 import pytest
 
+from engine import _topology
+from engine.launch.local._binding import cpus_of_ranks
 from engine.net import _control_channel
 from support.programs import eventually, is_alive
 from support.ranks import clean_environment
@@ -297,3 +299,46 @@ def test_bad_command_lines(arguments, variables, status, words):
     assert result.returncode == status
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_bind_gives_each_rank_its_own_cores():
+    program = """
+        import engine
+        engine.init()
+        cpus = engine.allgather_object(os.sched_getaffinity(0))
+        assert "ENGINE_BIND_RANKS" not in os.environ
+        assert set.union(*cpus) == os.sched_getaffinity(os.getppid())
+        assert not cpus[0] & cpus[1] or len(set.union(*cpus)) == 1, cpus
+    """
+    words = command(2, program)
+    result = finish([*words[:4], "--bind", *words[4:]])
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        (2, [[0, 4, 2, 6], [1, 5, 3, 7]]),
+        (3, [[0, 4], [2, 6], [1, 5, 3, 7]]),
+        (8, [[0], [4], [2], [6], [1], [5], [3], [7]]),
+        (16, [[cpu] for cpu in (0, 4, 2, 6, 1, 5, 3, 7) for _ in range(2)]),
+    ],
+)
+def test_binding_keeps_neighbours_on_one_numa_node(tmp_path, monkeypatch, ranks, expected):
+    for cpu in range(8):  # two sockets with alternating numbers, each of two cores with two threads
+        folder = tmp_path / f"cpu/cpu{cpu}"
+        for name in (f"node{cpu % 2}", "topology", "cache/index3"):
+            (folder / name).mkdir(parents=True)
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+        (folder / "cache/index3/shared_cpu_list").write_text("1,3,5,7\n" if cpu % 2 else "0,2,4,6\n")
+    monkeypatch.setattr(_topology, "_SYSTEM", tmp_path)
+    assert cpus_of_ranks(range(8), ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--mpi"], "give --binding-args"), (["--min-np", "1", "-H", "localhost:2"], "elastic")],
+)
+def test_bind_is_refused_where_it_cannot_work(flags, words):
+    result = finish([*ENGINE, "run", "-np", "2", "--bind", *flags, "true"])
+    assert result.returncode == 2 and words in result.stderr.splitlines()[-1]

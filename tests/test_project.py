@@ -59,7 +59,7 @@ def test_the_tcp_benchmark_runs_and_its_results_check_out():
 @pytest.mark.extended
 def test_the_benchmark_of_other_collectives_runs_and_its_results_check_out():
     output = output_of(sys.executable, "benchmarks/collectives.py", "--samples", "1", ", 64 KiB")
-    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 8
+    assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 9
 
 
 @pytest.mark.extended

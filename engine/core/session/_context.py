@@ -1,9 +1,9 @@
 """One rank's running engine, which has a fabric, threads and communicators."""
 
 import hashlib
+import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import ExitStack
 
 from engine._clock import Deadline
@@ -120,14 +120,18 @@ class Context:
         return self.open_port(sorted((self.rank, peer)), "pair", is_pair=True)
 
     def _start_progress(self, undo: ExitStack) -> None:
-        started: Future[None] = Future()
+        has_started = threading.Event()
+        errors: list[BaseException] = []
 
         def serve() -> None:
-            _progress_thread.run(self.progress, lambda: started.set_result(None))
+            _progress_thread.run(self.progress, has_started.set)
 
         def fail(error: BaseException) -> None:
-            (self.progress.fail if started.done() else started.set_exception)(error)
+            (self.progress.fail if has_started.is_set() else errors.append)(error)
+            has_started.set()
 
         undo.callback(start_thread("engine-progress", serve, fail).join)
         undo.callback(self.progress.stop)
-        started.result()
+        has_started.wait()
+        if errors:
+            raise errors[0]

@@ -12,7 +12,7 @@ from typing import NoReturn
 from engine import __version__, _horovod_path, _horovod_variables
 from engine._errors import RESOURCE_ERRORS
 from engine._settings import Settings, integer
-from engine.launch import _hosts, _mpirun
+from engine.launch import _hosts
 from engine.launch._causes import shortage
 from engine.launch._options import MpirunOptions, SshOptions
 from engine.launch._static import run_static_job
@@ -25,7 +25,7 @@ from engine.launch.cli import (
     _torch_flag,
 )
 from engine.launch.cli._parser import FlagParser, flag_type
-from engine.launch.elastic._driver import run_elastic_job
+from engine.launch.local._binding import BIND_VARIABLE
 from engine.net import _torch_variables
 from engine.net._interfaces import INTERFACE_VARIABLE, allowed_interfaces
 from engine.net._placement import MAX_RANKS
@@ -64,6 +64,7 @@ def make_parser() -> FlagParser:
     )
     add("--start-timeout", metavar="SECONDS", help="how long to wait for hosts, and in init() for ranks")
     add("--config-file", metavar="FILE", help="settings in YAML; flags win over it")
+    add("--bind", action="store_true", help="bind each rank to its own share of its host's cores")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--end-with", type=int, help=argparse.SUPPRESS)  # the process that has called engine.run()
     add("--mpi-beside", help=argparse.SUPPRESS)  # the Python whose MPI `engine bench` wants
@@ -128,6 +129,8 @@ def environment_for(options: argparse.Namespace) -> dict[str, str]:
     if options.network_interface:
         environment[INTERFACE_VARIABLE] = ",".join(options.network_interface)
         environment.setdefault("NCCL_SOCKET_IFNAME", "=" + environment[INTERFACE_VARIABLE])  # no prefix match
+    if options.bind:
+        environment[BIND_VARIABLE] = "1"
     if options.tcp:
         environment["NCCL_IB_DISABLE"] = "1"
     if options.horovod:
@@ -152,6 +155,10 @@ def _uses_mpi(options: argparse.Namespace) -> bool:
 def _exec_mpirun(
     options: argparse.Namespace, command: list[str], environment: dict[str, str], ssh: SshOptions
 ) -> NoReturn:
+    from engine.launch import _mpirun  # a job does not wait for the code of other kinds of job to load
+
+    if options.bind:
+        raise ValueError(f"--bind cannot bind what {options.controller} starts; give --binding-args")
     if options.min_np or options.host_discovery_script:
         raise ValueError(
             f"an elastic job cannot be started through MPI; give --gloo, not {options.controller}"
@@ -205,11 +212,15 @@ def main(arguments: Sequence[str]) -> int:
             raise ValueError("ENGINE_BACKEND is mpi, so the job must be started by mpirun; give --mpi")
         output = _output_flags.read(options)
         elastic = _elastic_flags.read(options)
+        if elastic is not None and options.bind:
+            raise ValueError("--bind needs a fixed number of ranks on each host, which an elastic job lacks")
         hosts = _choose_hosts(options) if elastic is None else {}
     except ValueError as error:
         parser.error(str(error))
     try:
         if elastic is not None:
+            from engine.launch.elastic._driver import run_elastic_job
+
             return run_elastic_job(command, environment, elastic, ssh, output)
         return run_static_job(command, environment, hosts, ssh, output, for_torch)
     except RESOURCE_ERRORS as error:

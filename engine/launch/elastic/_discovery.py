@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 from engine.launch._causes import signal_name
 from engine.launch._hosts import Hosts, parse_discovered
-from engine.launch.local._reaper import Reaper, in_sessions, kill_sessions
+from engine.launch.local._reaper import Reaper
+from engine.launch.local._reaper_process import in_sessions, kill_sessions
 
 _PAUSE_SECONDS = 1.0
 _MAX_OUTPUT_BYTES = 1 << 20

@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -63,12 +63,13 @@ class Processes:
         rank: int,
         command: Sequence[str],
         environment: Mapping[str, str],
+        cpus: Collection[int],
         has_stdin: bool,
         *outputs: int,
     ) -> None:
         stdin = None if has_stdin else subprocess.DEVNULL
         stdout, stderr = outputs
-        leader = self._reaper.start(command, env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
+        leader = self._reaper.start(command, cpus, env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
         self._ranks[rank] = _Rank(leader, {leader.pid})
 
     def send_signal(self, number: int, only: int | None = None) -> None:

@@ -14,6 +14,7 @@ from typing import Protocol
 from engine._cores import usable_cores
 from engine._settings import SECRET_VARIABLE
 from engine.launch._loop import GRACE_SECONDS, Loop
+from engine.launch.local._binding import BIND_VARIABLE, cpus_of_ranks
 from engine.launch.local._processes import Processes
 from engine.net._control_channel import CHANNEL_VARIABLE, LauncherEnd
 from engine.net._protocol import Message
@@ -53,15 +54,19 @@ class LocalRanks:
     ) -> None:
         """`windows` has the terminal sizes for stdout and stderr. Only `stdin_rank` gets our input."""
         # By default, each rank would start a compute thread for every core.
-        threads = max(1, usable_cores(os.sched_getaffinity(0)) // (len(self.running) + len(rank_variables)))
+        allowed = os.sched_getaffinity(0)
+        threads = max(1, usable_cores(allowed) // (len(self.running) + len(rank_variables)))
         environment = {"OMP_NUM_THREADS": str(threads), **environment}
+        cpus: dict[int, list[int]] = {}
+        if environment.pop(BIND_VARIABLE, None):
+            cpus = dict(zip(sorted(rank_variables), cpus_of_ranks(allowed, len(rank_variables)), strict=True))
         for rank, own in rank_variables.items():
             self._channels[rank] = channel = LauncherEnd(environment[SECRET_VARIABLE].encode())
             self._loop.on_readable(channel.socket.fileno(), functools.partial(self._read_channel, rank))
             variables = {**environment, **own, CHANNEL_VARIABLE: channel.name}
             ends = [self._open_output(rank, target, window) for target, window in enumerate(windows, 1)]
             try:
-                self._processes.start(rank, command, variables, rank == stdin_rank, *ends)
+                self._processes.start(rank, command, variables, cpus.get(rank, ()), rank == stdin_rank, *ends)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 return self._events.on_failure(status, f"cannot start {command[0]!r}: {error.strerror}")

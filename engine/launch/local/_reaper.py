@@ -1,13 +1,7 @@
-"""A small process that kills the launcher's children, and theirs, if the launcher is killed.
-
-Each child leads a session, and writes "KEY ID" to the reaper before it runs its command. So there is no
-moment at which it could be missed. The launcher writes "KEY" alone when that session is over. The end of
-the input is the end of the launcher. This file is run as a script, and so imports nothing of the engine.
-"""
+"""Starting commands under the watch of the reaper process."""
 
 import itertools
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,28 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-
-def in_sessions(sessions: Collection[int]) -> dict[int, int]:
-    """Maps the id of each process in those sessions to its session."""
-    found = {}
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc") if sessions else ())):
-        with suppress(OSError):
-            if (session := os.getsid(pid)) in sessions:
-                found[pid] = session
-    return found
-
-
-def kill_sessions(sessions: Collection[int]) -> None:
-    """Kill by session, because a wrapper such as `timeout` leaves its process group."""
-    for session in sessions:
-        with suppress(OSError):
-            os.killpg(session, signal.SIGKILL)
-    killed: set[int] = set()
-    while left := in_sessions(sessions).keys() - killed:
-        killed |= left
-        for pid in left:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+from engine.launch.local import _reaper_process
 
 
 class Reaper:
@@ -48,22 +21,28 @@ class Reaper:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__],
+                [sys.executable, "-I", "-S", _reaper_process.__file__],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
 
-    def start(self, command: str | Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-        """Start a command in a session of its own. The options are those of `Popen`."""
+    def start(
+        self, command: str | Sequence[str], cpus: Collection[int] = (), **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start a command in a session of its own, bound to `cpus` if there are any.
+
+        The options are those of `Popen`.
+        """
         key = next(self._counter)
+
+        def prepare() -> None:
+            self._send(f"{key} {os.getpid()}")
+            if cpus:
+                os.sched_setaffinity(0, cpus)
+
         try:
-            process = subprocess.Popen(
-                command,
-                start_new_session=True,
-                preexec_fn=lambda: self._send(f"{key} {os.getpid()}"),
-                **options,
-            )
+            process = subprocess.Popen(command, start_new_session=True, preexec_fn=prepare, **options)
         except OSError:
             self._send(str(key))
             raise
@@ -81,17 +60,3 @@ class Reaper:
     def _send(self, line: str) -> None:
         with suppress(ConnectionError):  # the job can go on without the reaper
             self._socket.sendall(f"{line}\n".encode(), socket.MSG_NOSIGNAL)
-
-
-def main() -> None:
-    sessions: dict[str, int] = {}
-    for key, *session in map(str.split, sys.stdin):
-        if session:
-            sessions[key] = int(session[0])
-        else:
-            sessions.pop(key, None)
-    kill_sessions(set(sessions.values()))
-
-
-if __name__ == "__main__":
-    main()
