@@ -154,11 +154,11 @@ def _at_two_ranks(goals: dict[str, float]) -> dict[str, float]:
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    "4 B": lambda: allreduce([(1,)], 100, _at_two_ranks({OPEN_MPI: 1})),
-    "64 KiB": lambda: allreduce([(1 << 14,)], 100, _at_two_ranks({OPEN_MPI: 2})),
-    "1 MiB": lambda: allreduce([(1 << 18,)], 50, _at_two_ranks({OPEN_MPI: 1.5})),
-    "64 MiB": lambda: allreduce([(1 << 24,)], 2, _at_two_ranks({OPEN_MPI: 3, ALONE: 0.8})),
-    "ResNet-50": lambda: allreduce(resnet50_shapes(), 2, _at_two_ranks({OPEN_MPI: 2})),
-    "1000 x 1 KiB": lambda: allreduce([(256,)] * 1000, 3, _at_two_ranks({OPEN_MPI: 1})),
-    "training step": lambda: training_step(_at_two_ranks({ALONE: 0.9})),
+    "4 B": lambda: allreduce([(1,)], 100, _at_two_ranks({OPEN_MPI: 1.2})),
+    "64 KiB": lambda: allreduce([(1 << 14,)], 100, _at_two_ranks({OPEN_MPI: 3})),
+    "1 MiB": lambda: allreduce([(1 << 18,)], 50, _at_two_ranks({OPEN_MPI: 2})),
+    "64 MiB": lambda: allreduce([(1 << 24,)], 2, _at_two_ranks({OPEN_MPI: 4, ALONE: 0.8})),
+    "ResNet-50": lambda: allreduce(resnet50_shapes(), 2, _at_two_ranks({OPEN_MPI: 2.5})),
+    "1000 x 1 KiB": lambda: allreduce([(256,)] * 1000, 3, _at_two_ranks({OPEN_MPI: 1.5})),
+    "training step": lambda: training_step(_at_two_ranks({ALONE: 0.95})),
 }

@@ -3,7 +3,8 @@
     python benchmarks/traffic.py [--ranks 8 16 64]
 
 The ranks are real, and are told that each has a core, so they choose the algorithms and chunks of a large
-host. The counts are the engine's own, from the rank with the most. They include the round of negotiation.
+host. The counts are the engine's own, from the rank with the most. The round of negotiation is
+one of the steps, but its bytes are left out, and so is a tensor that travels with its announcement.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 
 import engine
 
-SIZES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "4 MiB": 1 << 22}
+SIZES = {"64 KiB": 1 << 16, "4 MiB": 1 << 22}
 CACHE_LINE_BYTES = 64
 
 

@@ -14,7 +14,7 @@ import engine
 from support.ranks import Job
 from support.reference import assert_same, sample
 
-LENGTH = 60_000
+LENGTH = 60_000  # too long to travel with an announcement
 ROW_COUNTS = 200  # a bound on their bytes
 PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}
 

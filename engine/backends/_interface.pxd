@@ -62,7 +62,8 @@ cdef class Backend:
     # The core may send a small tensor inside a round's message, and reduce it in rank order. A back end
     # forbids that if its own allreduce would give different bits.
     cdef bint forbids_payloads
-    cdef int64_t payload_limit  # if not 0, a larger tensor is faster as an operation
+    cdef int64_t payload_limit  # if not 0, messages have that much more room, for a tensor to travel in
+    cdef int64_t allreduce_limit  # if not 0, a larger allreduce is faster as an operation
     cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones
 
     cdef char* send_buffer(self) noexcept nogil

@@ -20,9 +20,6 @@ from engine.backends.shm._channel cimport INLINE_BYTES, buffer_at, inline_buffer
 cdef enum:
     CACHE_LINE = 64  # also a multiple of every item size
     PAGE = 4096
-    # An allreduce in which every rank reads all inputs saves a step, but each rank then reads the data (ranks
-    # - 1) times instead of twice. It is chosen while the extra bytes stay within this limit.
-    READ_ALL_EXTRA_BYTES = 32768
     # A broadcast is split into at least this many chunks, of at least this size, so that the root's writes
     # overlap with the others' reads.
     PIPELINED_CHUNKS = 4
@@ -245,11 +242,11 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
         t.write, t.read = write_shares, read_alltoall if operation.kind == ALLTOALL else read_reducescatter
         if size != 2:
             t.chunk = share_stride(t.channel)
-    elif operation.to_root and (size <= 3 or longest * (size - 2) <= READ_ALL_EXTRA_BYTES):
+    elif operation.to_root and (size <= 3 or longest <= t.tuning.most_read_by_all):
         t.write, t.read = write_for_root, read_at_root
     elif size <= 2:
         t.write, t.read = write_first_chunk, read_all
-    elif longest * (size - 2) <= READ_ALL_EXTRA_BYTES:
+    elif longest <= t.tuning.most_read_by_all:
         t.write, t.read = write_chunk, read_all
     else:
         t.write, t.read = write_by_shares, read_by_shares

@@ -161,8 +161,9 @@ cdef class ShmFabric(Fabric):
 
     cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef int size = len(ranks)
-        cdef int64_t control_bytes = round_up(sizeof(ControlBlock) + message_limit, 128) + INLINE_BYTES
         cdef Tuning tuning = tune(&self.host, size, is_pair)
+        message_limit += tuning.payload_limit
+        cdef int64_t control_bytes = round_up(sizeof(ControlBlock) + message_limit, 128) + INLINE_BYTES
         cdef int64_t buffer_bytes = tuning.buffer_bytes
         cdef int64_t bytes = whole_pages(2 * size * (buffer_bytes + control_bytes))
 
@@ -173,7 +174,7 @@ cdef class ShmFabric(Fabric):
         cdef int64_t offset = self.first_segment + load(&backend.segment.end) - bytes
         backend.mapping = Mapping(self.file.fileno(), offset, bytes)
         backend.transfer.tuning = tuning
-        backend.payload_limit = tuning.payload_limit
+        backend.payload_limit, backend.allreduce_limit = tuning.payload_limit, tuning.most_read_by_all
         backend.ranks = ranks
         backend.rank = backend.channel.rank = ranks.index(self.rank)
         backend.size = backend.channel.size = size

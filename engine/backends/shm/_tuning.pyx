@@ -15,6 +15,9 @@ cdef enum:
     # Every rank maps all buffers of a set, so their total counts towards each rank's memory.
     USUAL_TOTAL_BYTES = 4096 * KIB
     MOST_TOTAL_BYTES = 8192 * KIB
+    # A reduction in which every rank reads all inputs saves a step, but each rank then reads the data (ranks
+    # - 1) times instead of twice. It is chosen while the extra bytes stay within this limit.
+    READ_ALL_EXTRA_BYTES = 32 * KIB
 
 
 cdef int flag(setting) except -2:
@@ -49,7 +52,10 @@ cdef Tuning tune(const Host* host, int size, bint is_pair) noexcept:
     cdef Tuning tuning
     tuning.buffer_bytes = choose_buffer_bytes(host, size, is_pair)
     tuning.is_oversubscribed = host.is_oversubscribed
+    tuning.most_read_by_all = READ_ALL_EXTRA_BYTES // (size - 2) if size > 2 else INT64_MAX
     choose_stores(host, size, &tuning)
+    if host.is_oversubscribed and not is_pair and not host.chunk_bytes:  # this saves a context switch
+        tuning.payload_limit = min(<int64_t>128 * KIB, 1024 * KIB // size // 8 * 8)
     choose_single_copies(host, size, &tuning)
     return tuning
 

@@ -40,8 +40,10 @@ cdef class Communicator:
         comm.announcer = Announcer(comm.planner, ranks.index(fabric.rank))
         comm.backend = fabric.connect(ranks, comm.announcer.message_limit(), number, is_pair)
         comm.backend.merge = merge_announcements
-        limit = min(comm.backend.payload_limit or comm.announcer.record_limit, comm.announcer.record_limit)
-        comm.announcer.payload_rules = PayloadRules(limit, not comm.backend.forbids_payloads, fabric.rank)
+        limit = comm.backend.payload_limit or comm.announcer.record_limit
+        comm.announcer.payload_rules = PayloadRules(
+            limit, comm.backend.allreduce_limit or limit, not comm.backend.forbids_payloads, fabric.rank
+        )
         cdef int level = LEVELS.index(settings.simd)
         cdef Adasum adasum = Adasum()
         adasum.inner, adasum.summing = comm.backend, make_reduction(level, FLOAT64, SUM, 1, 1, len(ranks))

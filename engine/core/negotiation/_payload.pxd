@@ -17,6 +17,7 @@ from engine.core.negotiation._signature cimport BY_OWNER, Head, rows_vary
 
 cdef struct PayloadRules:
     int64_t limit  # in bytes
+    int64_t allreduce_limit  # every rank reads all ranks' payloads, so this falls as the ranks grow
     bint may_reduce
     int global_rank
 
@@ -40,6 +41,8 @@ cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* ta
         target[0] = 0
         return 1
     elif request.kind in (ALLREDUCE, REDUCESCATTER) and not rules.may_reduce:
+        return 0
+    elif request.kind == ALLREDUCE and data.bytes > rules.allreduce_limit:
         return 0
     if fits:
         read_view(data, 0, data.bytes, target + counts)
