@@ -70,7 +70,7 @@ if __name__ == "__main__":
         report()
     else:
         print(
-            "The steps, then what is written and what is read, as a multiple of the size B and in cache lines."
+            "The steps, then what is written and what is read, in multiples of the size B and in lines."
         )
         for ranks in options.ranks:
             command = [sys.executable, "-m", "engine", "run", "-np", str(ranks), sys.executable, __file__]
