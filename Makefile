@@ -60,7 +60,7 @@ suite-keras-extended:
 	KERAS_BACKEND=jax .venv/jax/bin/python -m pytest -m extended tests/on_tensorflow/test_keras*.py
 suite-tensorflow-oldest:
 	.venv/tensorflow-oldest/bin/python -m pytest tests/on_tensorflow \
-		$(addprefix --ignore tests/on_tensorflow/test_,project.py stalls.py keras_sharding.py)
+		$(addprefix --ignore tests/on_tensorflow/test_,project.py stalls.py keras_sharding.py keras_slow_links.py)
 suite-sanitized:
 	ci/sanitized-suites
 suite-gpu-check:  # the main suite has run the other stages' tests on the double

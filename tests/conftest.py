@@ -4,6 +4,7 @@ import pytest
 
 from support.ranks import Job
 from support.requirements import Unavailable, record, require
+from support.slow_links import move_to_hosts
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -71,3 +72,20 @@ def _forbid_skipping(report):
     if report.skipped:
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def on_hosts():
+    """Spreads a job that other tests share over hosts, for one test."""
+    moved = []
+
+    def move(job, hosts):
+        require("gloo")
+        move_to_hosts(job, hosts)
+        moved.append(job)
+        return job
+
+    yield move
+    for job in moved:
+        if job.processes:  # a failure ends them
+            move_to_hosts(job, None)

@@ -3,6 +3,7 @@
 from engine.jax import _session
 from engine.jax import elastic as elastic
 from engine.jax._collectives import collectives as _functions
+from engine.jax._local_steps import LocalStepsOptimizer as LocalStepsOptimizer
 from engine.jax._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.jax.compression import Compression as Compression
 from engine.jax.sharding._checkpoints import broadcast_parameters as broadcast_parameters

@@ -64,6 +64,8 @@ class _Group:
             for index, each in enumerate(self._leaves)
         ]
         self._compression = compression
+        if "op" in arguments:
+            arguments["op"] = adapter.op_with(compression, arguments["op"])
         grouped = paths != ("",)
         outlines = [(each.dtype.name, (0,) * each.ndim) for each in self.arrays]
         adapter.validate(kind, grouped, outlines, name, process_set, **arguments)
@@ -237,6 +239,9 @@ def reduce_gradients(
 ) -> Any:
     """Allreduce arrays that are not needed afterwards, or reduce each that has values to its owner."""
     values = jax.tree.map(lambda each: each if has_values(each) else None, tree)
+    if name is None and adapter.is_int8(options.compression):  # the rounding errors are kept by name
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(values)]
+        name = adapter.request_name(f"#{adapter.checksum_of(paths):x}", "gradients")
     prescale, postscale = options.scale_factors
     how = {"op": op, "prescale": prescale, "postscale": postscale}
     group = _Group(Kind.ALLREDUCE, values, name, options.process_set, options.compression, **how)

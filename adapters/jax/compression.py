@@ -1,11 +1,11 @@
-"""Sending floating-point arrays as 16-bit ones. The engine still adds them up in float32."""
+"""Sending floating-point arrays as 16-bit or 8-bit ones. The engine still adds them up in float32."""
 
 from typing import Any
 
 from engine.jax._library import jnp
-from engine.training.adapter import CastCompressor, Compressor, NoneCompressor
+from engine.training.adapter import CastCompressor, Compressor, Int8Compressor, NoneCompressor
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Int8Compressor", "NoneCompressor"]
 
 
 class FP16Compressor(CastCompressor):
@@ -28,3 +28,4 @@ class Compression:
     """The choices for a `compression` argument."""
 
     none, fp16, bf16 = NoneCompressor, FP16Compressor, BF16Compressor
+    int8 = Int8Compressor

@@ -13,6 +13,7 @@ from engine.keras._interface import broadcast_variables as broadcast_variables
 from engine.keras._interface import reducescatter as reducescatter
 from engine.keras._library import backend as _backend
 from engine.keras._loading import load_model as load_model
+from engine.keras._local_steps import LocalStepsOptimizer as LocalStepsOptimizer
 from engine.keras._normalization import SyncBatchNormalization as SyncBatchNormalization
 from engine.keras.sharding._state import full_state_dict as full_state_dict
 from engine.training import adapter as _adapter

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.keras._library import IS_KERAS_3, keras
 from engine.keras._normalization import NAME, SyncBatchNormalization
-from engine.keras._optimizer import Distribution, distribute, distribution_of, optimizers_of
+from engine.keras._optimizer import Distribution, distribute, is_distributed, optimizers_of
 from engine.keras._private import must_keep_xla_off
 from engine.training.adapter import Compressor, NoneCompressor, Options
 
@@ -31,7 +31,7 @@ def load_model(
     model = keras.models.load_model(filepath, custom_objects=custom)
     _synchronize(model)
     for optimizer in optimizers_of(model):
-        if distribution_of(optimizer) is None:
+        if not is_distributed(optimizer):
             distribute(optimizer, Distribution(chosen))
     if must_keep_xla_off():  # the model may have been saved with XLA on
         model.jit_compile = False

@@ -60,6 +60,10 @@ def distribution_of(optimizer: Any) -> Distribution | None:
     return found
 
 
+def is_distributed(optimizer: Any) -> bool:
+    return distribution_of(optimizer) is not None or hasattr(optimizer, "takes_local_steps")
+
+
 def optimizers_of(model: Any) -> list[Any]:
     """The compiled optimizer, and then any others that a model with its own train_step holds."""
     found = [
@@ -95,7 +99,7 @@ def distributed_copy(optimizer: Any, options: Options) -> Any:
     """A distributed copy, or the optimizer itself made distributed if no copy could behave as it does."""
     if not is_optimizer(optimizer):
         raise TypeError(f"expected an optimizer of Keras's, not {type(optimizer).__name__}")
-    if distribution_of(optimizer) is not None:
+    if is_distributed(optimizer):
         raise ValueError("the optimizer is distributed already")
     copy = copy_of(optimizer)
     result = optimizer if copy is None else copy
@@ -220,6 +224,12 @@ def _take_over_from_inner(scaler: Any) -> None:
 
     The scaler must check the reduced gradients, or one rank would skip a step that the others take.
     """
+    if hasattr(scaler.inner_optimizer, "takes_local_steps"):
+        raise ValueError(
+            "a loss scaler around a LocalStepsOptimizer would skip steps on one rank, and the ranks would end "
+            "their rounds apart; write LocalStepsOptimizer(LossScaleOptimizer(inner)), and give compile() "
+            "auto_scale_loss=False"
+        )
     distribution = distribution_of(scaler.inner_optimizer)
     if distribution is None:
         return

@@ -13,6 +13,7 @@ from engine.mxnet._collectives import grouped_allreduce_ as grouped_allreduce_
 from engine.mxnet._collectives import grouped_reducescatter as grouped_reducescatter
 from engine.mxnet._collectives import reducescatter as reducescatter
 from engine.mxnet._errors import raising_mxnet_errors as _raising_mxnet_errors
+from engine.mxnet._local_steps import LocalStepsOptimizer as LocalStepsOptimizer
 from engine.mxnet._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.mxnet._parameters import broadcast_parameters as broadcast_parameters
 from engine.mxnet._sharding import full_state_dict as full_state_dict

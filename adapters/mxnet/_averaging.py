@@ -46,9 +46,10 @@ def average(
         if owners is not None:
             how = options.process_set, [owners[key] for key in members], adapter.Average, *factors
             return in_place(calls.reduce_to_owners, calls.GROUPED, arrays, priority, request, *how)
+        op = adapter.op_with(options.compression, adapter.Average)
         if len(members) == 1:
-            return [allreduce_(arrays[0], None, request, priority, *factors, options.process_set)]
-        return grouped_allreduce_(arrays, None, request, priority, *factors, options.process_set)
+            return [allreduce_(arrays[0], None, request, priority, *factors, options.process_set, op)]
+        return grouped_allreduce_(arrays, None, request, priority, *factors, options.process_set, op)
 
     with mx.autograd.pause():
         for unit in (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.mxnet._operations import blocking, in_place, like, on_copy
-from engine.training.adapter import Average, ProcessSet, calls, global_process_set
+from engine.training.adapter import Average, Compressor, NoneCompressor, ProcessSet, calls, global_process_set, op_with, tensor_list, with_compression
 
 NDArray = Any  # an array of mx.nd or mx.np
 _SINGLE = 0
@@ -19,10 +19,13 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
+    *,
+    compression: type[Compressor] = NoneCompressor,
 ) -> NDArray:
     """Compute postscale_factor * op(prescale_factor * tensor) over the ranks, without blocking."""
-    arguments = name, process_set, average, op, prescale_factor, postscale_factor
-    return on_copy(calls.allreduce, calls.IN_PLACE, tensor, priority, *arguments)
+    arguments = name, process_set, None, op_with(compression, op, average), prescale_factor, postscale_factor
+    sent, context = compression.compress(tensor)
+    return compression.decompress(on_copy(calls.allreduce, calls.IN_PLACE, sent, priority, *arguments), context)
 
 
 def allreduce_(
@@ -49,10 +52,15 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
+    *,
+    compression: type[Compressor] = NoneCompressor,
 ) -> list[NDArray]:
     """`allreduce` of each tensor."""
-    arguments = name, process_set, average, op, prescale_factor, postscale_factor
-    return on_copy(calls.allreduce, calls.GROUPED | calls.IN_PLACE, tensors, priority, *arguments)
+    arguments = name, process_set, None, op_with(compression, op, average), prescale_factor, postscale_factor
+    flags = calls.GROUPED | calls.IN_PLACE
+    return with_compression(
+        compression, tensor_list(tensors), lambda sent: on_copy(calls.allreduce, flags, sent, priority, *arguments)
+    )
 
 
 def grouped_allreduce_(

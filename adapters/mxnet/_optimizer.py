@@ -6,7 +6,7 @@ from typing import Any
 from engine.mxnet._averaging import average, averaging_options, compare_replicas, replica_check
 from engine.mxnet._library import HAS_COUNTED_NAMES, mx
 from engine.training import adapter
-from engine.training.adapter import Options, ProcessSet, global_process_set
+from engine.training.adapter import Compressor, NoneCompressor, Options, ProcessSet, global_process_set
 
 _STATE_VERSION = 1  # the version of the pickles that `Trainer.save_states` writes
 # An optimizer sees updates and not steps, so each weight has its own count. The counts are kept here
@@ -25,12 +25,14 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         gradient_predivide_factor: float = 1.0,
         num_groups: int = 0,
         process_set: ProcessSet = global_process_set,
+        *,
+        compression: type[Compressor] = NoneCompressor,
     ) -> None:
         if not isinstance(optimizer, mx.optimizer.Optimizer):
             raise TypeError(f"expected an mx.optimizer.Optimizer, not {type(optimizer).__name__}")
         if isinstance(optimizer, DistributedOptimizer):
             raise ValueError("the optimizer is a DistributedOptimizer already")
-        options = averaging_options(process_set, gradient_predivide_factor, num_groups)
+        options = averaging_options(process_set, gradient_predivide_factor, num_groups, compression)
         self._wrap(optimizer, options, adapter.next_label("#optimizer", process_set))
 
     def _wrap(self, optimizer: Any, options: Options, label: str) -> None:
@@ -53,6 +55,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             "ranks": None if process_set is global_process_set else process_set.ranks,
             "predivide": self._options.predivide,
             "groups": self._options.groups,
+            "compression": self._options.compression,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -63,7 +66,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         )
         self._wrap(
             state["optimizer"],
-            averaging_options(process_set, state["predivide"], state["groups"]),
+            averaging_options(process_set, state["predivide"], state["groups"], state.get("compression", NoneCompressor)),
             state["label"],
         )
 

@@ -1,8 +1,8 @@
-"""Sending floating-point arrays as 16-bit ones. The engine still adds them up in float32."""
+"""Sending floating-point arrays as 16-bit or 8-bit ones. The engine still adds them up in float32."""
 
-from engine.training.adapter import CastCompressor, Compressor, NoneCompressor
+from engine.training.adapter import CastCompressor, Compressor, Int8Compressor, NoneCompressor
 
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["Compression", "Compressor", "FP16Compressor", "Int8Compressor", "NoneCompressor"]
 
 
 class FP16Compressor(CastCompressor):
@@ -16,3 +16,4 @@ class Compression:
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    int8 = Int8Compressor

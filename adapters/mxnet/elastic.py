@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from engine.mxnet._library import HAS_COUNTED_NAMES, mx
+from engine.mxnet._local_steps import LocalStepsOptimizer
 from engine.mxnet._parameters import as_given
 from engine.training import adapter
 from engine.training.adapter import HostsUpdatedInterrupt, JobIsOver, ObjectState, State, run
@@ -63,6 +64,16 @@ class _TrainerHandler(adapter.SnapshotHandler):
         self._settings.update(settings)
 
 
+class _LocalStepsHandler(_TrainerHandler):
+    def _take(self) -> bytes:
+        return pickle.dumps((super()._take(), self.value._round_state()))
+
+    def _put(self, snapshot: bytes) -> None:
+        inner, own = pickle.loads(snapshot)
+        super()._put(inner)
+        self.value._set_round_state(own)
+
+
 class GluonState(ObjectState):
     """Gluon's elastic state. Each argument is an attribute. Blocks and trainers are restored in place."""
 
@@ -81,4 +92,6 @@ class GluonState(ObjectState):
     def _handler_for(self, value: Any) -> adapter.StateHandler | None:
         if isinstance(value, mx.gluon.Block):
             return _BlockHandler(value)
+        if isinstance(value, LocalStepsOptimizer):
+            return _LocalStepsHandler(value)
         return _TrainerHandler(value) if isinstance(value, mx.gluon.Trainer) else None

@@ -62,6 +62,6 @@ for _name in () if _xla.is_supported() else ("keras", "tf_keras"):
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("SyncBatchNormalization", "full_state_dict"):
+    if name in ("LocalStepsOptimizer", "SyncBatchNormalization", "full_state_dict"):
         return getattr(_importlib.import_module("engine.keras"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

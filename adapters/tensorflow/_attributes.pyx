@@ -3,7 +3,7 @@
 from libc.stdint cimport int32_t
 from libc.string cimport memset
 
-from engine.training.adapter cimport DL_CUDA, DL_ROCM
+from engine.training.adapter cimport DL_CUDA, DL_ROCM, set_op
 from engine.tensorflow._api cimport StringView, api
 
 
@@ -27,7 +27,7 @@ cdef void* create(void* construction) noexcept nogil:
     memset(&kernel.head, 0, sizeof(Head))
     kernel.head.kind = integer(construction, "kind", status)
     kernel.head.grouped = flag(construction, "grouped", status)
-    kernel.head.op = integer(construction, "reduction", status)
+    set_op(&kernel.head, integer(construction, "reduction", status))
     kernel.head.root = integer(construction, "root_rank", status)
     kernel.head.prescale = kernel.head.postscale = 1
     kernel.process_set_id = integer(construction, "process_set_id", status)

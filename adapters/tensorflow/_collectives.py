@@ -36,6 +36,7 @@ def _compressed(
 ) -> list[Any]:
     if compression is NoneCompressor:
         return collective(kind, tensors, *arguments, **options)
+    options["op"] = adapter.op_with(compression, options["op"])
     converted = map(tf.convert_to_tensor, tensors)
     return adapter.with_compression(
         compression, converted, lambda sent: collective(kind, sent, *arguments, **options)

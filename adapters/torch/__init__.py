@@ -6,6 +6,7 @@ from engine.torch import elastic as elastic
 from engine.torch._autograd import collectives as _collectives
 from engine.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from engine.torch._batch_norm import convert_sync_batchnorm as convert_sync_batchnorm
+from engine.torch._local_steps import LocalStepsOptimizer as LocalStepsOptimizer
 from engine.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from engine.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from engine.torch._state import broadcast_optimizer_state as broadcast_optimizer_state

@@ -10,7 +10,7 @@ from engine.torch._autograd import collectives
 from engine.torch._sparse import sparse_allreduce_async
 from engine.torch._tensors import TENSORS
 from engine.torch._unreduced import changed_error
-from engine.training.adapter import DENSE, Compressor, Options, Transfer, calls, synchronize
+from engine.training.adapter import DENSE, Compressor, Options, Transfer, calls, op_with, synchronize
 
 
 class _Member:
@@ -66,7 +66,8 @@ class DenseTransfer:
             return
         if len(sent) == 1:
             start, sent = collectives.allreduce_async_, sent[0]
-        self._handle = start(sent, None, name, options.op, *options.scale_factors, options.process_set)
+        op = op_with(options.compression, options.op)
+        self._handle = start(sent, None, name, op, *options.scale_factors, options.process_set)
 
     def wait(self) -> None:
         synchronize(self._handle)

@@ -1,10 +1,10 @@
-"""Sending floating-point tensors as 16-bit ones. The engine still adds them up in float32."""
+"""Sending floating-point tensors as 16-bit or 8-bit ones. The engine still adds them up in float32."""
 
 import torch
 
-from engine.training.adapter import CastCompressor, Compressor, NoneCompressor
+from engine.training.adapter import CastCompressor, Compressor, Int8Compressor, NoneCompressor
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Int8Compressor", "NoneCompressor"]
 
 
 class _Cast(CastCompressor):
@@ -30,3 +30,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8Compressor

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
+from engine.backends._quantizer cimport Quantizer
 from engine.backends._reduction cimport Reduction
 from engine.backends._segment_lists cimport SegmentList
 
@@ -53,6 +54,9 @@ cdef cppclass Operation:
     vector[SegmentList] sends
     vector[SegmentList] receives
     int64_t longest  # the length in bytes of the longest segment list on any rank
+    # If this is set, an allreduce travels as int8, and each of its tensors is padded to whole blocks.
+    const Quantizer* quantizer
+    SegmentList errors  # this rank's rounding errors, as a float32 for each element; or empty if not kept
 
 
 cdef class Backend:
@@ -62,6 +66,7 @@ cdef class Backend:
     # The core may send a small tensor inside a round's message, and reduce it in rank order. A back end
     # forbids that if its own allreduce would give different bits.
     cdef bint forbids_payloads
+    cdef bint uses_network
     cdef int64_t payload_limit  # if not 0, messages have that much more room, for a tensor to travel in
     cdef int64_t allreduce_limit  # if not 0, a larger allreduce is faster as an operation
     cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones

@@ -58,25 +58,30 @@ struct Reduction {
 // sum cannot overflow, and the division is exact except for values very close to zero.
 inline int headroom_for(int count) { return count > 1 ? 1 << (32 - __builtin_clz(count - 1)) : 1; }
 
-// Runs the kernel under the default floating-point mode. Frameworks let users flush denormals on
+// Runs a kernel under the default floating-point mode. Frameworks let users flush denormals on
 // one thread, and the bits must not depend on which thread of which rank did the work.
-inline void apply_reduction(const Reduction& reduction, const Operands& operands) {
+template <class Work>
+inline void in_default_mode(Work work) {
 #if defined(__x86_64__)
   constexpr unsigned kModeBits = 0xE040;  // flush to zero, rounding, denormals are zero
   const unsigned mode = _mm_getcsr();
   if (mode & kModeBits) _mm_setcsr(mode & ~kModeBits);
-  reduction.kernel(reduction, operands);
+  work();
   if (mode & kModeBits) _mm_setcsr(mode);
 #elif defined(__aarch64__)
   constexpr uint64_t kModeBits = 0x1C00000;  // flush to zero, rounding
   uint64_t mode;
   asm volatile("mrs %0, fpcr" : "=r"(mode));
   if (mode & kModeBits) asm volatile("msr fpcr, %0" : : "r"(mode & ~kModeBits) : "memory");
-  reduction.kernel(reduction, operands);
+  work();
   if (mode & kModeBits) asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 #else
-  reduction.kernel(reduction, operands);
+  work();
 #endif
+}
+
+inline void apply_reduction(const Reduction& reduction, const Operands& operands) {
+  in_default_mode([&] { reduction.kernel(reduction, operands); });
 }
 
 }  // namespace engine

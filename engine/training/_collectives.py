@@ -11,7 +11,7 @@ from engine.core.tensors._arrays import NUMPY_ARRAYS
 from engine.core.tensors._layouts import Arrays
 from engine.training._allreduces import Allreduces
 from engine.training._arguments import WrongKindError
-from engine.training._compression import Compressor, NoneCompressor, with_compression
+from engine.training._compression import Compressor, NoneCompressor, is_int8, op_with, with_compression
 
 T = TypeVar("T")
 
@@ -56,6 +56,10 @@ class Collectives(Allreduces[T]):
     ) -> Any:
         if compression is NoneCompressor:
             return self._blocking(call, flags, tensors, *arguments)
+        if is_int8(compression):
+            name, process_set, *average, op, prescale, postscale = arguments  # a reducescatter has no average
+            how = *[None] * len(average), op_with(compression, op, *average), prescale, postscale
+            return self._blocking(call, flags, tensors, name, process_set, *how)
         if not flags & GROUPED:
             sent, context = compression.compress(tensors)
             return compression.decompress(self._blocking(call, flags, sent, *arguments), context)

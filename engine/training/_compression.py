@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy
 
+from engine.core.calls._reduce_ops import IN_INT8, WITH_ERROR_FEEDBACK, op_from
+
 
 class Compressor:
     """The base class for custom compression. The engine reduces the compressed tensors."""
@@ -63,11 +65,38 @@ class FP16Compressor(CastCompressor):
         return isinstance(tensor, numpy.ndarray) and tensor.dtype.kind == "f"
 
 
+class Int8Compressor(NoneCompressor):
+    """Sends floating-point tensors as int8, in blocks with a scale each.
+
+    The engine converts them as it sends and adds them, so `compress` leaves a tensor as it is.
+    """
+
+    _added_to_op = IN_INT8
+
+
+class Int8WithErrorFeedback(Int8Compressor):
+    """What an optimizer makes of `Int8Compressor`. It needs named requests, and is exact on one host."""
+
+    _added_to_op = WITH_ERROR_FEEDBACK
+
+
 class Compression:
     """The choices for a `compression` argument."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    int8 = Int8Compressor
+
+
+def is_int8(compression: type[Compressor]) -> bool:
+    return hasattr(compression, "_added_to_op")
+
+
+def op_with(compression: type[Compressor], op: int | None, average: bool | None = None) -> int:
+    """The op to give the core, which also says whether to quantize. The core refuses what is no op."""
+    op = op_from(op, average)
+    is_number = hasattr(op, "__index__") and not isinstance(op, bool)
+    return int(op) + getattr(compression, "_added_to_op", 0) if is_number else op
 
 
 def with_compression(

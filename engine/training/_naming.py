@@ -98,6 +98,12 @@ def _keeping_earlier_keys(parameters: dict[str, Any], prefix: str) -> dict[str, 
     return {choices[key]: parameter for key, parameter in parameters.items()}
 
 
+def _forget_rounding_errors(process_set: ProcessSet, label: str) -> None:
+    if (port := process_set._port) is not None:
+        for separator in "/#":
+            port.comm.executor.error_feedback.forget(label + separator)
+
+
 class Namespace:
     """The request names of one trainer. Without a prefix, trainers are numbered as they are created."""
 
@@ -107,6 +113,8 @@ class Namespace:
         self._label = next_label("#", process_set) if prefix is None else escape(prefix)
         self._owners: dict[str, object] = {}
         _live.add(self)
+        if prefix is None:  # no later trainer will use these names
+            weakref.finalize(self, _forget_rounding_errors, process_set, self._label).atexit = False
 
     def claim(self, key: str, owner: object) -> None:
         """Reserve a key for the parameter `owner`. Another trainer of that parameter may use the same key."""

@@ -13,7 +13,7 @@ from engine._errors import warn
 from engine.core.calls._reduce_ops import Adasum, Average, Sum
 from engine.core.session._process_set import ProcessSet, check_is_process_set, global_process_set
 from engine.training._arguments import check_count
-from engine.training._compression import Compressor, NoneCompressor
+from engine.training._compression import Compressor, Int8WithErrorFeedback, NoneCompressor, is_int8
 
 
 @dataclass
@@ -46,9 +46,17 @@ class Options:
             raise ValueError("gradient_predivide_factor needs op=Average")
         if self.shard_state not in (False, True):
             raise TypeError(f"shard_state must be True or False, not {self.shard_state!r}")
-        if self.shard_state and self.op not in (Average, Sum):
+        if self.op not in (Average, Sum) and (self.shard_state or is_int8(self.compression)):
             name = next(name for name, op in self.OPS.items() if op == self.op)
-            raise ValueError(f"shard_state=True needs op=Average or op=Sum, not op={name}")
+            choice = "shard_state=True" if self.shard_state else "Compression.int8"
+            raise ValueError(f"{choice} needs op=Average or op=Sum, not op={name}")
+        if is_int8(self.compression):
+            if self.shard_state:
+                raise ValueError(
+                    "Compression.int8 does not go with shard_state=True, which sends the weights in full; "
+                    "on a slow link, leave out shard_state"
+                )
+            self.compression = Int8WithErrorFeedback
         check_passes(self.passes)
         if not (hasattr(self.compression, "compress") and hasattr(self.compression, "decompress")):
             raise TypeError(

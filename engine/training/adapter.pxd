@@ -22,7 +22,7 @@ from engine.core.calls._graph_request cimport (
     BAD_ARGUMENT, INTERRUPTED, MISMATCH, NO_FAULT, NO_MEMORY, Call, Described, Fault,
 )
 from engine.core.calls._request cimport Tensor
-from engine.core.negotiation._signature cimport Head, rows_vary
+from engine.core.negotiation._signature cimport Head, rows_vary, set_op
 from engine.core.tensors._memory cimport deallocate
 
 # Asking for a process set's size, or this rank's place in it, without the GIL.

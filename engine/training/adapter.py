@@ -24,10 +24,13 @@ from engine.training._rooted import RootedCollectives as RootedCollectives
 from engine.training._broadcast import broadcast_by_name as broadcast_by_name
 from engine.training._gradient_tracker import wait_for_all as wait_for_all
 
-# Compression.
+# Compression. An allreduce passes its op through `op_with`, which is how the core hears of int8.
 from engine.training._compression import CastCompressor as CastCompressor
 from engine.training._compression import Compressor as Compressor
+from engine.training._compression import Int8Compressor as Int8Compressor
 from engine.training._compression import NoneCompressor as NoneCompressor
+from engine.training._compression import is_int8 as is_int8
+from engine.training._compression import op_with as op_with
 from engine.training._compression import with_compression as with_compression
 
 # Arguments and process sets.
@@ -89,6 +92,9 @@ from engine.training.sharding._transport import gather_copies as gather_copies
 from engine.training.sharding._variables import after_broadcasting_shares as after_broadcasting_shares
 from engine.training.sharding._variables import share_holding as share_holding
 
+# Local steps: the arguments of a `LocalStepsOptimizer`, its defaults, and the version of its checkpoints.
+from engine.training import _local_steps
+
 # Statistics of the joined batch.
 from engine.training._metrics import average_metrics as average_metrics
 from engine.training._moments import MomentOps as MomentOps
@@ -145,5 +151,6 @@ from engine.training._standalone import GroupRanks as GroupRanks
 from engine.training._standalone import StandaloneEngine as StandaloneEngine
 
 calls = _core_calls
+local_steps = _local_steps
 refusals = _refusals
 describe_request = _error_messages.label  # what errors and a framework's profiler call a request

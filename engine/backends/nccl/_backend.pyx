@@ -19,6 +19,7 @@ from engine.backends._gpu cimport CAPTURE_OVER, NOT_WARMED_UP, NO_FAULT, STAGED,
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED, REDUCESCATTER, Backend, Operation,
 )
+from engine.backends._quantizer cimport in_whole_blocks
 from engine.backends._reduction cimport ADASUM
 from engine.backends._sync cimport load, monotonic_ns, store
 from engine.backends.nccl._api cimport Guard, UniqueId
@@ -103,7 +104,9 @@ cdef class NcclBackend(GpuBackend):
         self.staging = Staging()
         self.staging.host, self.staging.adasum, self.staging.packer = host, adasum, self.packer
         self.staging.fiber, self.staging.needs_host = &self.fiber, &self.needs_host
-        self.staging.half = self.size * slot_bytes(settings.chunk_bytes or PINNED_BYTES, self.size)
+        self.staging.half = in_whole_blocks(
+            self.size * slot_bytes(settings.chunk_bytes or PINNED_BYTES, self.size)
+        )
         self.sequencer = LaunchSequencer()
         self.sequencer.staging = self.staging
 
@@ -306,7 +309,7 @@ cdef void inspect_replays(NcclBackend self) noexcept nogil:
 
 
 cdef bint stays_on_gpu(NcclBackend self, Operation* op) noexcept nogil:
-    if self.choice.staging_reason != NOT_STAGED:
+    if self.choice.staging_reason != NOT_STAGED or op.quantizer != NULL:
         return False
     return op.kind not in (ALLREDUCE, REDUCESCATTER) or self.reductions.choose(&op.reduction) != ON_HOST
 

@@ -8,7 +8,9 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER
-from engine.backends._segment_lists cimport Segment, append_segment, bytes_within, reset_lists
+from engine.backends._segment_lists cimport (
+    Segment, append_segment, bytes_within, clear_list, extend_by_range, reset_lists,
+)
 from engine.backends._views cimport set_contiguous
 from engine.backends.nccl._packer cimport PACK, UNPACK, Conversion, copying
 
@@ -78,7 +80,13 @@ cdef class Staging:
                 )
             if has_gpu:  # This also waits until the previous window's result has been unpacked.
                 self.wait_for_gpu()
+            self.window.quantizer = op.quantizer
+            extend_by_range(
+                &self.window.errors, &op.errors, offset * 4 // op.itemsize, window * 4 // op.itemsize
+            )
             self.on_host(self.host, &self.window)
+            self.window.quantizer = NULL
+            clear_list(&self.window.errors)
             for i in range(receives if has_gpu else 0):
                 self.packer.add(
                     UNPACK, copy, &op.receives[i], offset, window, self.pinned.data + self.half + i * window

@@ -13,6 +13,7 @@ from engine.backends._interface cimport (
 from engine.backends.network._flat cimport FlatCollectives
 from engine.backends.network._hierarchical cimport HierarchicalCollectives
 from engine.backends.network._local_group cimport LocalGroup
+from engine.backends.network._quantized cimport QuantizedAllreduce
 from engine.backends.network._rounds cimport Rounds
 from engine.backends.network._transport cimport Group, Network, Transport
 
@@ -26,6 +27,7 @@ cdef class NetworkBackend(Backend):
     cdef Transport transport
     cdef Rounds rounds
     cdef FlatCollectives everyone
+    cdef QuantizedAllreduce quantized  # among all members or along this rank's rail; None if it is on none
     cdef LocalGroup local  # This and the next are None if no host has more than one member.
     cdef HierarchicalCollectives hierarchical
     cdef int64_t posted_bytes
@@ -86,7 +88,7 @@ cdef class NetworkBackend(Backend):
                 self.transport.fiber.resume()
         except ConnectionAbortedError:
             pass
-        self.transport.close(unused, (self.rounds, self.everyone, self.hierarchical))
+        self.transport.close(unused, (self.rounds, self.everyone, self.quantized, self.hierarchical))
         return 0 if self.local is None else self.local.backend.close(unused)
 
 
@@ -99,9 +101,12 @@ cdef int run_round(void* backend) except -1 nogil:
 cdef int run_operation(void* backend) except -1 nogil:
     if (<NetworkBackend>backend).transport.aborted:
         return 0
-    if (<NetworkBackend>backend).hierarchical is None:
-        return (<NetworkBackend>backend).everyone.run((<NetworkBackend>backend).operation)
-    return (<NetworkBackend>backend).hierarchical.run((<NetworkBackend>backend).operation)
+    cdef Operation* operation = (<NetworkBackend>backend).operation
+    if (<NetworkBackend>backend).hierarchical is not None:
+        return (<NetworkBackend>backend).hierarchical.run(operation)
+    if operation.quantizer != NULL:
+        return (<NetworkBackend>backend).quantized.run(operation)
+    return (<NetworkBackend>backend).everyone.run(operation)
 
 
 cdef class NetworkFabric(Fabric):
@@ -142,8 +147,10 @@ cdef class NetworkFabric(Fabric):
         cdef Transport transport = self.network.connect(ranks, number, is_pair)
         cdef Group everyone = transport.group(list(range(len(ranks)))), rail = None
         cdef int local_rank = local_ranks.index(self.rank)
-        if is_hierarchical and local_rank < min(map(len, hosts)):
-            rail = transport.group([members[local_rank] for members in hosts])
+        cdef bint is_on_rail = local_rank < min(map(len, hosts))
+        cdef list rail_members = [members[local_rank] for members in hosts] if is_on_rail else []
+        if is_hierarchical and is_on_rail:
+            rail = transport.group(rail_members)
 
         cdef int own_host = list(by_host).index(self.hosts[self.rank])
         cdef NetworkBackend backend = NetworkBackend()
@@ -151,14 +158,17 @@ cdef class NetworkFabric(Fabric):
         backend.size = len(ranks)
         backend.message_limit = message_limit
         backend.transport = transport
+        backend.uses_network = True
         backend.everyone = self.flat(transport, everyone)
+        if is_on_rail:
+            backend.quantized = QuantizedAllreduce(transport, rail_members, own_host, self.chunk_bytes)
         if is_hierarchical:
             backend.forbids_payloads = self.deterministic
             inside = self.host.connect(local_ranks, message_limit, number, is_pair)
             backend.local = LocalGroup(inside, transport)
             on_rail = None if rail is None else self.flat(transport, rail)
             backend.hierarchical = HierarchicalCollectives(
-                backend.local, backend.everyone, on_rail, hosts, own_host
+                backend.local, backend.everyone, on_rail, backend.quantized, hosts, own_host
             )
         backend.rounds = Rounds(transport, backend.local, hosts, own_host, message_limit)
         return backend

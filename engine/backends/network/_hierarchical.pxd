@@ -7,10 +7,12 @@ from engine.backends._segment_lists cimport SegmentList
 from engine.backends.network._buffers cimport Buffer
 from engine.backends.network._flat cimport FlatCollectives
 from engine.backends.network._local_group cimport LocalGroup
+from engine.backends.network._quantized cimport QuantizedAllreduce
 
 
 # One of the chunks that are in the pipeline.
 cdef cppclass Chunk:
+    int64_t index
     int64_t offset  # in the operation's segment lists
     int64_t bytes
     int64_t awaited  # the local operations that must have completed before its next phase
@@ -29,6 +31,7 @@ cdef class HierarchicalCollectives:
     cdef LocalGroup local
     cdef FlatCollectives everyone
     cdef FlatCollectives rail  # None if this rank is on no rail
+    cdef QuantizedAllreduce quantized  # along the rail, or None likewise
     cdef int rails
     cdef vector[vector[int]] hosts  # the members on each host
     cdef int own_host

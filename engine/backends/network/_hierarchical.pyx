@@ -6,12 +6,15 @@ its own, a *part* is that member's range of a chunk, and goes by the member's ra
 host that are on no rail are dealt to the rails in turn.
 
 A chunk has three phases: one inside the hosts, one along the rails, and one inside again. While a chunk is on
-the rails, the next one's first phase and the last one's third go on in shared memory.
+the rails, the next one's first phase and the last one's third go on in shared memory. In int8, the phase along
+the rails is itself three.
 """
 
 cimport cython
 
+from engine.backends._int8 cimport Blocks, block_bytes
 from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
+from engine.backends._quantizer cimport in_whole_blocks
 from engine.backends._reduction cimport FLOAT32, stage_of
 from engine.backends._segment_lists cimport (
     append_segment, bytes_within, clear_list, extend_by_range, read_range, reset_lists, write_range,
@@ -23,7 +26,7 @@ from engine.backends.network._flat cimport ALL, after_chunk
 cdef enum:
     # This sets a least size for a share, since a small tensor is faster on one rail.
     MOST_SHARES_IN_CHUNK = 32
-    PHASES = 3
+    MOST_PHASES = 5
 
 
 # A phase may submit the chunk's operation `inside`, which has completed when its next phase begins.
@@ -33,16 +36,18 @@ ctypedef int (*Phase)(HierarchicalCollectives self, Chunk* chunk) except -1 nogi
 @cython.final
 cdef class HierarchicalCollectives:
     def __cinit__(
-        self, LocalGroup local, FlatCollectives everyone, FlatCollectives rail, list hosts, int own_host
+        self, LocalGroup local, FlatCollectives everyone, FlatCollectives rail, QuantizedAllreduce quantized,
+        list hosts, int own_host,
     ):
         self.local = local
         self.everyone = everyone
         self.rail = rail
+        self.quantized = quantized
         self.rails = min(map(len, hosts))
         self.hosts = hosts
         self.own_host = own_host
         self.local_rank = local.backend.rank
-        self.chunks.resize(PHASES)
+        self.chunks.resize(MOST_PHASES)
 
     cdef int run(self, Operation* op) except -1 nogil:
         cdef int64_t chunk = self.everyone.chunk
@@ -59,6 +64,8 @@ cdef class HierarchicalCollectives:
         self.reduction = op.reduction
         if op.reduction.widen != NULL:
             self.reduction.kernel, self.reduction.dtype, self.width = op.reduction.partial_kernel, FLOAT32, 2
+        if op.quantizer != NULL:
+            return allreduce_in_int8(self, in_whole_blocks(chunk // self.width))
         if op.kind == ALLREDUCE:
             return pipeline(self, chunk // self.width, reduce_inside, reduce_along_rail, narrow_result)
         return pipeline(self, part_bytes(self), scatter_inside, scatter_along_rail, NULL)
@@ -67,17 +74,23 @@ cdef class HierarchicalCollectives:
 cdef int pipeline(
     HierarchicalCollectives self, int64_t chunk_bytes, Phase first, Phase second, Phase third
 ) except -1 nogil:
+    cdef Phase[3] phases = [first, second, third]
+    return run_phases(self, chunk_bytes, phases, 3)
+
+
+cdef int run_phases(
+    HierarchicalCollectives self, int64_t chunk_bytes, const Phase* phases, int depth
+) except -1 nogil:
     cdef int64_t count = (self.op.longest + chunk_bytes - 1) // chunk_bytes, newest, index
-    cdef Phase[PHASES] phases = [first, second, third]
     cdef Chunk* chunk
     cdef int phase
-    for newest in range(count + PHASES - 1):
-        for phase in range(PHASES):
+    for newest in range(count + depth - 1):
+        for phase in range(depth):
             index = newest - phase
             if not 0 <= index < count:
                 continue
-            chunk = &self.chunks[index % PHASES]
-            chunk.offset = index * chunk_bytes
+            chunk = &self.chunks[index % depth]
+            chunk.index, chunk.offset = index, index * chunk_bytes
             chunk.bytes = within(self.op.longest, chunk.offset, chunk_bytes)
             self.local.wait_for(chunk.awaited)
             if phases[phase] != NULL:
@@ -116,7 +129,8 @@ cdef SegmentList* widened(HierarchicalCollectives self, Chunk* chunk) except NUL
 cdef int64_t share_of(HierarchicalCollectives self, const Chunk* chunk) noexcept nogil:
     cdef int64_t bytes = self.width * chunk.bytes
     cdef int64_t least = share_bytes(self.everyone.chunk, MOST_SHARES_IN_CHUNK)
-    return min(max(share_bytes(bytes, self.rails), least), bytes)
+    cdef int64_t share = max(share_bytes(bytes, self.rails), least)
+    return min(share if self.op.quantizer == NULL else in_whole_blocks(share), bytes)
 
 
 cdef int list_shares(
@@ -155,8 +169,10 @@ cdef int reduce_along_rail(HierarchicalCollectives self, Chunk* chunk) except -1
     cdef Reduction across = stage_of(self.reduction, False, True)
     if self.rail is not None:
         self.rail.allreduce(&across, &chunk.share.seglist, &chunk.share.seglist, self.root.host)
-    if not gets_result(self):
-        return 0
+    return gather_shares(self, chunk) if gets_result(self) else 0
+
+
+cdef int gather_shares(HierarchicalCollectives self, Chunk* chunk) except -1 nogil:
     cdef Operation* inside = self.local.prepare(&chunk.inside, ALLGATHER, share_of(self, chunk))
     inside.sends[0] = chunk.share.seglist
     if self.width == 1:
@@ -171,6 +187,34 @@ cdef int narrow_result(HierarchicalCollectives self, Chunk* chunk) except -1 nog
         self.reduction.narrow(chunk.wide.view.data, chunk.narrow.view.data, chunk.bytes // 2)
         write_range(&self.op.receives[0], chunk.offset, chunk.bytes, chunk.narrow.view.data)
     return 0
+
+
+cdef int allreduce_in_int8(HierarchicalCollectives self, int64_t chunk_bytes) except -1 nogil:
+    """The sums inside a host are exact, and only what crosses a rail is quantized."""
+    cdef Phase[MOST_PHASES] phases = [reduce_inside, send_shares, send_sums, receive_sums, narrow_result]
+    return run_phases(self, chunk_bytes, phases, MOST_PHASES)
+
+
+cdef int send_shares(HierarchicalCollectives self, Chunk* chunk) except -1 nogil:
+    if self.quantized is None:
+        return 0
+    cdef SegmentList* share = &chunk.share.seglist
+    cdef int64_t size = block_bytes(&self.reduction)
+    cdef int64_t start = (self.width * chunk.offset + self.local_rank * share_of(self, chunk)) // size
+    cdef Blocks blocks = Blocks(
+        self.op.quantizer, stage_of(self.reduction, False, True), share, share, 0, &self.op.errors, start
+    )
+    return self.quantized.send_shares(chunk.index, blocks, share.bytes // size)
+
+
+cdef int send_sums(HierarchicalCollectives self, Chunk* chunk) except -1 nogil:
+    return 0 if self.quantized is None else self.quantized.send_sums(chunk.index)
+
+
+cdef int receive_sums(HierarchicalCollectives self, Chunk* chunk) except -1 nogil:
+    if self.quantized is not None:
+        self.quantized.receive_sums(chunk.index)
+    return gather_shares(self, chunk)
 
 
 cdef int broadcast_from_root(HierarchicalCollectives self, Chunk* chunk) except -1 nogil:

@@ -48,7 +48,11 @@ cdef class LocalGroup:
     cdef int wait_for(self, int64_t count) except -1 nogil:
         """Wait until that many operations have completed, counted from the first ever."""
         while self.submitted - <int64_t>self.queue.size() < count:
-            if not self.advance():
+            if self.advance():
+                continue
+            if self.transport.progress():  # another host may be waiting for what this rank has queued
+                self.transport.moved = True
+            else:
                 wait(self)
         return 0
 

@@ -6,6 +6,7 @@ Each process set has a *channel* (see `_channel.pxd`), which lies in a *segment*
 from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
+from engine.backends._int8 cimport round_inputs
 from engine.backends._interface cimport (
     BLOCKED, DONE, LEFT, MOVED, NO_FAILURE, Backend, Fabric, Message, Operation, PeerFailure,
 )
@@ -76,6 +77,8 @@ cdef class ShmBackend(Backend):
         return 1
 
     cdef int start(self, Operation* operation) except -1 nogil:
+        if operation.quantizer != NULL:
+            round_inputs(operation)
         choose_single_copy(&self.single_copy, operation, &self.transfer.tuning)
         return choose_algorithm(&self.transfer, operation)
 

@@ -11,7 +11,7 @@ from libcpp.vector cimport vector
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, JOIN, REDUCESCATTER, Kind,
 )
-from engine.backends._reduction cimport AVERAGE, SUM
+from engine.backends._reduction cimport AVERAGE, PRODUCT, SUM
 from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport Axis, View, dense_layout, set_contiguous, set_strided
 from engine.core.calls._handles cimport Handle
@@ -25,8 +25,8 @@ from engine.core.calls._validation cimport (
 from engine.core.execution._executor cimport scattered_rows
 from engine.core.execution._kernels cimport itemsize_of
 from engine.core.negotiation._signature cimport (
-    BY_OWNER, EVENLY, ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head, encode_tensor,
-    form_of, rows_vary,
+    BY_OWNER, EVENLY, EXACT, ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head,
+    encode_tensor, form_of, rows_vary, set_op,
 )
 from engine.core.tensors._layouts cimport Layout, check_writable
 from engine.core.tensors._lists cimport describe_list
@@ -171,7 +171,7 @@ cpdef Port port_of(process_set):
 
 
 cdef inline Head plain(Kind kind) noexcept:
-    return Head(kind, False, AVERAGE, False, 0, 1, 1, ITSELF, False, 0)
+    return Head(kind, False, AVERAGE, False, 0, 1, 1, ITSELF, False, EXACT, 0)
 
 
 cdef inline bint is_root(Port port, Head head) except -1:
@@ -186,10 +186,10 @@ cdef Head reducing(Kind kind, op, prescale, postscale, int purpose=ITSELF) excep
     if op is not None:
         if type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool):
             number = PyLong_AsLongLongAndOverflow(op, &overflow)
-        if number < 0:
+        set_op(&head, number)
+        if head.op > <int>PRODUCT:
             raise ValueError(unknown_op(op))
-        check_op(&head, number, NULL)
-        head.op = number
+        check_op(&head, NULL)
     head.prescale = factor(prescale, "prescale_factor")
     head.postscale = factor(postscale, "postscale_factor")
     check_factors(&head, NULL)

@@ -19,13 +19,14 @@ _FAILURES = {
 }
 _PURPOSES = ("", "reduce", "gather", "scatter", "message", "", "")
 BY_OWNER = len(_PURPOSES) - 1
+_COMPRESSIONS = ("no int8", "int8", "an optimizer's int8")
 _FUNDAMENTAL = ("operation", "number of tensors", "keys of the pytree")
 _MOST_DIFFERENCES = 4
 _MOST_CALLS = 16
 OUTSIDE_CAPTURE = "a collective that is called during a graph capture must be synchronized in that capture"
 _CAPTURE_FAULTS = {
     CaptureFault.NOT_WARMED_UP: "it is the process set's first on this GPU; run a warm-up step first",
-    CaptureFault.STAGED: "it would be staged through host memory, as are Adasum, averaged or scaled "
+    CaptureFault.STAGED: "it would be staged through host memory, as are Adasum, int8, averaged or scaled "
     "integers, and all tensors of ranks that can use neither NCCL nor CUDA IPC",
     CaptureFault.CAPTURE_OVER: f"a rank's capture had already ended or failed; {OUTSIDE_CAPTURE}",
 }
@@ -113,6 +114,7 @@ def _aspects(signature: dict[str, Any]) -> dict[str, str]:
         "number of tensors": str(len(signature["tensors"])),
         "keys of the pytree": f"keys with the checksum {signature['structure']:08x}",
         "operation (op)": signature["op"],
+        "compression": _COMPRESSIONS[signature["compression"]],
         "root_rank": f"root {signature['root']}",
         "prescale_factor": repr(signature["prescale"]),
         "postscale_factor": repr(signature["postscale"]),

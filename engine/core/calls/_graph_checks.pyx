@@ -31,7 +31,7 @@ cdef int check(Call* call) except -1 nogil:
     if not call.owners.empty():
         call.head.purpose = BY_OWNER
     if (
-        check_op(&call.head, call.head.op, why) and check_factors(&call.head, why)
+        check_op(&call.head, why) and check_factors(&call.head, why)
         and (not has_root or check_root(call.head.root, ranks[0], why))
         and check_name(call.name.data(), call.name.size(), why)
     ):

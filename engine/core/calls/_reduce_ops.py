@@ -3,6 +3,8 @@
 from engine._errors import warn
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
+# Internally, one of these may be added to an op. `_signature.pxd` reads them.
+IN_INT8, WITH_ERROR_FEEDBACK = 1 << 16, 2 << 16
 
 
 def op_from(op: int | None, average: bool | None) -> int:

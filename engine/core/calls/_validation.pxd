@@ -7,7 +7,7 @@ from engine.core.negotiation._signature cimport Head
 
 
 cdef int check_name(const char* name, size_t length, string* why) except -1 nogil
-cdef int check_op(const Head* head, int64_t op, string* why) except -1 nogil
+cdef int check_op(const Head* head, string* why) except -1 nogil
 cdef int check_factors(const Head* head, string* why) except -1 nogil
 cdef int check_root(int64_t root, const vector[int]& ranks, string* why) except -1 nogil
 cdef int check_owner(int64_t owner, int size, string* why) except -1 nogil

@@ -7,7 +7,7 @@ Each check returns whether its rule holds, and takes the GIL only if it does not
 from libc.math cimport isfinite
 
 from engine.backends._interface cimport ALLREDUCE, BROADCAST, REDUCESCATTER
-from engine.backends._reduction cimport ADASUM, BOOL, FLOAT8, PRODUCT, ReduceOp
+from engine.backends._reduction cimport ADASUM, BOOL, FLOAT8, PRODUCT, SUM, ReduceOp
 from engine.core.execution._kernels cimport can_reduce
 from engine.core.negotiation._signature cimport ITSELF
 
@@ -44,13 +44,20 @@ cdef int check_name(const char* name, size_t length, string* why) except -1 nogi
         )
 
 
-cdef int check_op(const Head* head, int64_t op, string* why) except -1 nogil:
-    if not 0 <= op <= <int>PRODUCT:
+cdef int check_op(const Head* head, string* why) except -1 nogil:
+    if head.op > <int>PRODUCT:
         with gil:
-            return refuse(unknown_op(op), why)
-    if op == <int>ADASUM and (head.kind != <int>ALLREDUCE or head.purpose != ITSELF):
+            return refuse(unknown_op(head.op), why)
+    cdef bint is_allreduce = head.kind == <int>ALLREDUCE and head.purpose == ITSELF
+    if head.op == <int>ADASUM and not is_allreduce:
         with gil:
             return refuse("op=Adasum is for allreduce only", why)
+    if head.compression and not is_allreduce:
+        with gil:
+            return refuse("Compression.int8 is for allreduce only", why)
+    if head.compression and head.op > <int>SUM:
+        with gil:
+            return refuse(f"Compression.int8 needs op=Average or op=Sum, not op={OPS[head.op]}", why)
     return True
 
 

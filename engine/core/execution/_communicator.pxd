@@ -16,7 +16,7 @@ cdef class Communicator:
     cdef Gpus gpus
     cdef Planner planner
     cdef Announcer announcer
-    cdef Executor executor
+    cdef readonly Executor executor
     cdef Recorder recorder
     cdef readonly list ranks
     cdef readonly long long number

@@ -48,7 +48,7 @@ cdef class Communicator:
         cdef Adasum adasum = Adasum()
         adasum.inner, adasum.summing = comm.backend, make_reduction(level, FLOAT64, SUM, 1, 1, len(ranks))
         comm.gpus = Gpus(comm.backend, adasum, ranks, is_pair, settings)
-        comm.executor = Executor(adasum, comm.gpus, ranks, settings.fusion_threshold, level)
+        comm.executor = Executor(adasum, comm.gpus, ranks, settings, level)
         comm.recorder = comm.executor.recorder
         comm.messages.resize(len(ranks))
         return comm

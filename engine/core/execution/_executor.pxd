@@ -6,6 +6,7 @@ from engine.backends._adasum cimport Adasum
 from engine.backends._interface cimport Backend, Operation
 from engine.backends._views cimport View
 from engine.core.calls._request cimport Request
+from engine.core.execution._error_feedback cimport ErrorFeedback
 from engine.core.execution._fusion cimport Batch
 from engine.core.execution._gpus cimport Gpus
 from engine.core.monitoring._recorder cimport Recorder
@@ -21,6 +22,8 @@ cdef class Executor:
     cdef vector[int] ranks  # global
     cdef int64_t fusion_threshold
     cdef int simd_level
+    cdef bint deterministic
+    cdef readonly ErrorFeedback error_feedback
 
     cdef const Plan* plan  # NULL when there is nothing to do
     cdef vector[Request*]* requests  # each is set to NULL as it completes

@@ -1,3 +1,5 @@
-# Only compiled code uses this module.
+from engine.core.execution._error_feedback import ErrorFeedback
 
-class Executor: ...
+class Executor:
+    @property
+    def error_feedback(self) -> ErrorFeedback: ...

@@ -3,21 +3,25 @@
 cimport cython
 
 from engine.backends._gpu cimport NO_FAULT, GpuBackend, GpuEvent, shared
+from engine.backends._int8 cimport block_bytes
 from engine.backends._interface cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER, Kind,
 )
-from engine.backends._reduction cimport ADASUM, ReduceOp
+from engine.backends._reduction cimport ADASUM, FLOAT16, FLOAT64, ReduceOp
 from engine.backends._segment_lists cimport (
-    Contributions, SegmentList, append_segment, copy_range, extend_by_range, reduce_range, reset_lists,
-    write_range,
+    Contributions, SegmentList, append_segment, clear_list, copy_range, extend_by_range, reduce_range,
+    reset_lists, write_range,
 )
 from engine.backends._sync cimport release
 from engine.backends._views cimport set_contiguous
 from engine.core.calls._request cimport Tensor
+from engine.core.execution._error_feedback cimport Errors
 from engine.core.execution._fusion cimport Part, fuse
-from engine.core.execution._kernels cimport itemsize_of, make_reduction
+from engine.core.execution._kernels cimport itemsize_of, make_reduction, quantizer_for
 from engine.core.monitoring._recorder cimport FINISHED, count_batch
-from engine.core.negotiation._signature cimport BY_OWNER, EVENLY, TO_REDUCE, Extent, hides_rows, rows_vary
+from engine.core.negotiation._signature cimport (
+    BY_OWNER, EVENLY, TO_REDUCE, WITH_ERROR_FEEDBACK, Extent, hides_rows, is_unnamed, rows_vary,
+)
 from engine.core.tensors._memory cimport allocate
 
 
@@ -27,13 +31,15 @@ cdef enum:
 
 @cython.final
 cdef class Executor:
-    def __cinit__(self, Adasum adasum, Gpus gpus, list ranks, int64_t fusion_threshold, int simd_level):
+    def __cinit__(self, Adasum adasum, Gpus gpus, list ranks, settings, int simd_level):
         self.backend = adasum.inner
         self.adasum = adasum
         self.gpus = gpus
         self.recorder = Recorder()
         self.ranks = ranks
-        self.fusion_threshold = fusion_threshold
+        self.fusion_threshold = settings.fusion_threshold
+        self.deterministic = settings.deterministic
+        self.error_feedback = ErrorFeedback()
         self.simd_level = simd_level
         self.payloads.resize(self.backend.size)
 
@@ -51,7 +57,7 @@ cdef class Executor:
                 if plan.steps[step].refusal.get() != NULL:
                     request.refusal = plan.steps[step].refusal
                     complete(self, step)
-        self.batch_count = fuse(plan, self.fusion_threshold, &self.batches)
+        self.batch_count = fuse(plan, self.fusion_threshold, self.deterministic, &self.batches)
         self.batch_index = 0
         if plan.is_eager:
             if not use_payloads(self, &self.batches[0], announcements):
@@ -127,6 +133,8 @@ cdef int start_batch(Executor self) except -1 nogil:
         lay_out_by_owner(self, batch)
     elif batch.head.kind == <int>REDUCESCATTER:
         lay_out_scattered(self, batch)
+    elif batch.head.compression and is_quantized(self, batch):
+        lay_out_blocks(self, batch)
     else:
         lay_out_whole(self, batch)
     if not rows_vary(batch.head.kind):
@@ -270,6 +278,8 @@ cdef Operation* new_operation(Executor self, Kind kind, const Batch* batch) exce
     op.kind = kind
     op.itemsize = itemsize_of(batch.dtype)
     op.longest = 0
+    op.quantizer = NULL
+    clear_list(&op.errors)
     reset_lists(&op.sends, size if kind == ALLTOALL or kind == REDUCESCATTER else 1)
     reset_lists(&op.receives, size if kind == ALLTOALL or kind == ALLGATHER else 1)
     op.to_root = batch.head.purpose == TO_REDUCE
@@ -287,18 +297,57 @@ cdef Operation* new_operation(Executor self, Kind kind, const Batch* batch) exce
 
 cdef int lay_out_whole(Executor self, Batch* batch) except -1 nogil:
     cdef Operation* op = new_operation(self, <Kind>batch.head.kind, batch)
-    cdef const View* given
-    cdef const View* taken
-    cdef Extent extent
     cdef Part part
     for part in batch.parts:
-        extent = extent_of(self, part)
-        given = taken = &self.absent
-        if self.requests[0][part.step] != NULL:
-            given, taken = input_view(self, part), result_view(self, part)
-        append_segment(&op.sends[0], given, 0, extent.rows * extent.row_bytes)
-        append_segment(&op.receives[0], taken, 0, extent.rows * extent.row_bytes)
+        append_whole(self, op, part)
     op.longest = batch.bytes
+    return 0
+
+
+cdef inline int append_whole(Executor self, Operation* op, Part part) except -1 nogil:
+    cdef Extent extent = extent_of(self, part)
+    cdef const View* given = &self.absent
+    cdef const View* taken = &self.absent
+    if self.requests[0][part.step] != NULL:
+        given, taken = input_view(self, part), result_view(self, part)
+    append_segment(&op.sends[0], given, 0, extent.rows * extent.row_bytes)
+    return append_segment(&op.receives[0], taken, 0, extent.rows * extent.row_bytes)
+
+
+cdef bint is_quantized(Executor self, const Batch* batch) noexcept nogil:
+    """An optimizer's gradients stay exact on one host, where int8 would save nothing."""
+    cdef bint is_wanted = self.backend.uses_network or batch.head.compression != WITH_ERROR_FEEDBACK
+    return is_wanted and FLOAT16 <= batch.dtype <= FLOAT64
+
+
+cdef int lay_out_blocks(Executor self, Batch* batch) except -1 nogil:
+    """Lay out an allreduce in int8. Tensors are padded with zeros, so that no two share a block's scale."""
+    cdef Operation* op = new_operation(self, ALLREDUCE, batch)
+    cdef int64_t size = block_bytes(&op.reduction), padding, error_bytes
+    cdef Errors* errors = NULL
+    cdef const Request* request
+    cdef int step = -1
+    cdef Part part
+    op.quantizer = quantizer_for(self.simd_level)
+    self.error_feedback.in_use.clear()
+    for part in batch.parts:
+        append_whole(self, op, part)
+        padding = (size - op.sends[0].bytes % size) % size
+        append_segment(&op.sends[0], &self.absent, 0, padding)
+        append_segment(&op.receives[0], &self.absent, 0, padding)
+        if batch.head.compression != WITH_ERROR_FEEDBACK:
+            continue
+        if part.step != step:
+            step, request = part.step, self.requests[0][part.step]
+            errors = NULL
+            if request != NULL and not is_unnamed(request.key):
+                errors = self.error_feedback.errors_of(request, self.plan.steps[step].signature.get())
+        error_bytes = op.sends[0].bytes // op.itemsize * sizeof(float) - op.errors.bytes
+        if errors == NULL:
+            append_segment(&op.errors, &self.absent, 0, error_bytes)
+        else:
+            append_segment(&op.errors, &errors.view, errors.starts[part.tensor], error_bytes)
+    op.longest = op.sends[0].bytes
     return 0
 
 

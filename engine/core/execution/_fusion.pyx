@@ -11,7 +11,7 @@ cdef enum:
     CAPTURED_BYTES = 25 << 20  # in a batch, so that a replay can start it while later tensors are computed
 
 
-cdef int fuse(const Plan* plan, int64_t threshold, vector[Batch]* batches) except -1 nogil:
+cdef int fuse(const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches) except -1 nogil:
     """Fill the start of `batches`, and return how many there are. The rest keep their memory for later."""
     cdef const Signature* signature
     cdef Batch* batch
@@ -37,6 +37,8 @@ cdef int fuse(const Plan* plan, int64_t threshold, vector[Batch]* batches) excep
                     batch.dtype == extent.dtype and batch.device_index == extent.device_index
                     and memcmp(&batch.head, &head, sizeof(Head)) == 0
                     and limit and batch.bytes + bytes <= limit
+                    # In int8, an element's result depends on which member's share it falls in.
+                    and not (deterministic and head.compression and batch.parts[0].step != step)
                 ):
                     break
             else:

@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from engine.backends._quantizer cimport Quantizer
 from engine.backends._reduction cimport (
     BOOL, COMPLEX128, COMPLEX64, FLOAT32, FLOAT64, FLOAT8, INT32, INT64, INT8, UINT32, UINT64, UINT8, DType,
     ReduceOp, Reduction,
@@ -19,4 +20,5 @@ cdef inline int64_t itemsize_of(DType dtype) noexcept nogil:
 cdef Reduction make_reduction(
     int level, DType dtype, ReduceOp op, double prescale, double postscale, int ranks
 ) noexcept nogil
+cdef const Quantizer* quantizer_for(int level) noexcept nogil
 cdef bint can_reduce(DType dtype, ReduceOp op, double prescale, double postscale) noexcept nogil

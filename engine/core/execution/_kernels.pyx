@@ -10,6 +10,7 @@ cdef extern from "engine/core/execution/kernels/levels.hpp" namespace "engine" n
         pass
     Level best_level()
     void select_kernels(Level level, Reduction* reduction)
+    const Quantizer* select_quantizer(Level level)
 
 
 # In the order of the C++ enumerations.
@@ -32,6 +33,10 @@ cdef Reduction make_reduction(
     cdef Reduction reduction = Reduction(dtype, op, prescale, postscale, divisor, NULL, NULL, NULL, NULL)
     select_kernels(<Level>level, &reduction)
     return reduction
+
+
+cdef const Quantizer* quantizer_for(int level) noexcept nogil:
+    return select_quantizer(<Level>level)
 
 
 cdef bint can_reduce(DType dtype, ReduceOp op, double prescale, double postscale) noexcept nogil:

@@ -35,7 +35,7 @@ cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* ta
         if counts > rules.limit:
             return 0
         memcpy(target, tensor.rows.data(), counts)
-    elif not fits or head.purpose == BY_OWNER or head.op == <int>ADASUM:
+    elif not fits or head.purpose == BY_OWNER or head.op == <int>ADASUM or head.compression:
         return 0
     elif request.kind == BROADCAST and head.root != rules.global_rank:
         target[0] = 0

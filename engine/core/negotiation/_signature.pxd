@@ -32,6 +32,13 @@ cdef enum:
     ITSELF, TO_REDUCE, TO_GATHER, TO_SCATTER, TO_SEND, EVENLY, BY_OWNER
 
 
+# A head's `compression`. With error feedback, what a request's call rounds away is added in its next call.
+# Callers pass it in the high bits of the op, which every framework's graph already holds.
+cdef enum:
+    EXACT, IN_INT8, WITH_ERROR_FEEDBACK
+    COMPRESSION_BIT = 16
+
+
 cdef struct Head:  # has no padding, so equal heads have equal bytes
     uint8_t kind
     uint8_t grouped
@@ -41,7 +48,8 @@ cdef struct Head:  # has no padding, so equal heads have equal bytes
     double prescale
     double postscale
     uint16_t purpose
-    uint16_t captured  # in a CUDA graph
+    uint8_t captured  # in a CUDA graph
+    uint8_t compression
     uint32_t structure  # a checksum of the paths of a pytree's leaves, or 0
 
 
@@ -63,6 +71,13 @@ cdef cppclass Signature:
 
 
 ctypedef shared_ptr[Signature] SignaturePtr
+
+
+cdef inline void set_op(Head* head, int64_t number) noexcept nogil:
+    """A number that is no op gives a head that `check_op` refuses."""
+    cdef int64_t op = number % (1 << COMPRESSION_BIT), compression = number >> COMPRESSION_BIT
+    cdef bint is_known = 0 <= compression <= WITH_ERROR_FEEDBACK
+    head.op, head.compression = min(op, 255) if is_known else 255, compression if is_known else 0
 
 
 cdef inline bint rows_vary(int kind) noexcept nogil:

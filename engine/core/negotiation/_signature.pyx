@@ -60,6 +60,10 @@ cdef int decode(const char* encoded, size_t length, SignaturePtr* result) except
         malformed()
     if signature.head.purpose > <int>BY_OWNER or signature.head.captured > 1:
         malformed()
+    if signature.head.compression > <int>WITH_ERROR_FEEDBACK:
+        malformed()
+    if signature.head.compression and (signature.head.kind != <int>ALLREDUCE or signature.head.purpose):
+        malformed()
     if signature.head.purpose == <int>EVENLY and signature.head.kind != <int>ALLGATHER:
         malformed()
     if signature.head.purpose == <int>BY_OWNER:
@@ -128,5 +132,5 @@ cdef dict fields_of(const Signature* signature):
         "kind": head.kind, "grouped": bool(head.grouped), "op": OPS[head.op], "root": head.root,
         "prescale": head.prescale, "postscale": head.postscale, "tensors": tensors,
         "no_input": bool(head.no_input), "purpose": head.purpose, "captured": bool(head.captured),
-        "structure": head.structure, "owners": owners,
+        "structure": head.structure, "owners": owners, "compression": head.compression,
     }

@@ -48,7 +48,7 @@ cdef class SimulatedRank:
             self.next_sequence += 1
         else:
             request.key = key_of(kind, name)
-        encode_head(&request.signature, Head(kind, False, 0, False, 0, 1, 1, 0, False, 0))
+        encode_head(&request.signature, Head(kind, False, 0, False, 0, 1, 1, 0, False, 0, 0))
         for dtype, length in tensors:
             axis = Axis(length, 0)
             encode_tensor(&request.signature, <DType><int>dtype, 0, 0, 0, &axis, 1)
@@ -93,7 +93,7 @@ cdef class SimulatedRank:
                 else "mismatch" if step.refusal.get().joined.empty() else "joined"
             )
             steps.append((outcome, step.hit, step.slot, step.key, step.signature.get().encoded))
-        cdef int count = fuse(plan, self.fusion_threshold, &batches)
+        cdef int count = fuse(plan, self.fusion_threshold, False, &batches)
         shared = {
             "steps": steps,
             "batches": [[(part.step, part.tensor) for part in batches[i].parts] for i in range(count)],

@@ -19,7 +19,7 @@ class ElasticSets:
         self._unclaimed: dict[tuple[int, ...], ProcessSet] = {}
 
     def keep(self, session: Session) -> None:
-        self._kept = {number: each for number, each in session.sets.items() if number}
+        self._kept = session.added_sets
 
     def register(self, session: Session, static_sets: Sequence[ProcessSet]) -> None:
         """Register the job's sets in a new `Session`, which has only the global set. All ranks call this."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.core.session._process_set import ProcessSet, as_process_set, check_is_process_set
+from engine.core.session._process_set import ProcessSet, as_process_set, check_is_process_set, global_process_set
 from engine.core.session._runtime import elastic, running
 
 
@@ -27,7 +27,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def registered_process_set(ranks: list[int]) -> ProcessSet:
-    for each in running().sets.values():
+    for each in (global_process_set, *running().added_sets.values()):
         if each.ranks == ranks:
             return each
     raise ValueError(f"no process set has the ranks {ranks}; register it first")

@@ -13,7 +13,7 @@ from engine._settings import Settings
 from engine.core.calls import _calls
 from engine.core.session._elastic import Elastic
 from engine.core.session._elastic_sets import ElasticSets
-from engine.core.session._process_set import ProcessSet, as_process_set, global_process_set, not_initialized
+from engine.core.session._process_set import ProcessSet, as_process_set, global_process_set, host_process_set, not_initialized
 from engine.core.session._session import Session
 from engine.net import _mpi
 from engine.net._control_channel import report
@@ -29,7 +29,7 @@ class Restartable(Protocol):
 
 _session: Session | None = None
 _elastic: Elastic | None = None
-_has_reported = False
+_has_reported = _has_host_set = False
 _restartables: "weakref.WeakValueDictionary[int, Restartable]" = weakref.WeakValueDictionary()
 _changing = threading.RLock()
 
@@ -72,7 +72,7 @@ def restart() -> None:
     """Shut down and start again with the other ranks, keeping the process sets."""
     with _changing:
         running().refuse_if_forked()
-        sets = [each for number, each in running().sets.items() if number]
+        sets = list(running().added_sets.values())
         _start(Settings.read(os.environ), None, sets if _elastic is None else [])
 
 
@@ -92,6 +92,8 @@ def _start(settings: Settings, comm: Any, static_sets: Sequence[ProcessSet]) -> 
             _report(error)
             raise
         _report(None)
+    if _has_host_set:
+        _session.register_host_set()
     for each in list(_restartables.values()):
         each.restart()
 
@@ -132,6 +134,16 @@ def halt_cause() -> EngineError | None:
 def elastic() -> Elastic | None:
     """The state of an elastic job, or None unless `init()` has found this job to be one."""
     return _elastic
+
+
+def ranks_of_this_host() -> ProcessSet:
+    """A process set that holds the ranks of this rank's host, now and after each new start of the engine."""
+    global _has_host_set
+    with _changing:
+        _has_host_set = True
+        if _session is not None:
+            _session.register_host_set()
+    return host_process_set
 
 
 def watch_restarts(watcher: Restartable) -> None:

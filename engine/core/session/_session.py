@@ -12,7 +12,7 @@ from engine.core.calls import _calls, _set_registry
 from engine.core.calls._draining import finish_deferred, wait_for_dispatched, wait_until_settled
 from engine.core.monitoring import _inspection
 from engine.core.session._context import Context
-from engine.core.session._process_set import ProcessSet, global_process_set
+from engine.core.session._process_set import HOST_SET_ID, ProcessSet, global_process_set, host_process_set
 from engine.core.tensors._arrays import NUMPY_ARRAYS
 from engine.net import _mpi
 from engine.net._placement import Placement
@@ -65,6 +65,19 @@ class Session(Context):
             for part in parts:
                 self._register(part)
 
+    @property
+    def added_sets(self) -> dict[int, ProcessSet]:
+        """Those that the program has registered."""
+        return {number: each for number, each in self.sets.items() if number not in (0, HOST_SET_ID)}
+
+    def register_host_set(self) -> None:
+        """Unlike the other sets, this one concerns only its members, who need not wait for each other."""
+        with self._changing_sets:
+            if HOST_SET_ID not in self.sets:
+                hosts = self.topology.hosts
+                host_process_set.ranks = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+                self._enter(host_process_set, "host", HOST_SET_ID)
+
     def remove(self, process_set: ProcessSet) -> None:
         self.refuse_if_forked()
         wait_for_dispatched()
@@ -92,7 +105,7 @@ class Session(Context):
         return _mpi.ranks_within(communicator, job)
 
     def _check_ranks(self, process_sets: Sequence[ProcessSet]) -> None:
-        taken = [list(range(self.size))] + [each.ranks for each in self.sets.values()]
+        taken = [list(range(self.size))] + [each.ranks for each in self.added_sets.values()]
         for ranks in (each.ranks for each in process_sets):
             if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= self.size:
                 raise ValueError(f"a process set needs distinct ranks from 0 to {self.size - 1}, not {ranks}")
@@ -112,11 +125,14 @@ class Session(Context):
         return list(extras)
 
     def _register(self, process_set: ProcessSet) -> None:
-        ranks = list(process_set.ranks)
         self._registrations += 1
-        if self.rank in ranks:
-            process_set._port = self.open_port(ranks, f"set {self._registrations}")
-        process_set.process_set_id = next(number for number in itertools.count() if number not in self.sets)
+        number = next(number for number in itertools.count() if number not in self.sets)
+        self._enter(process_set, f"set {self._registrations}", number)
+
+    def _enter(self, process_set: ProcessSet, label: str, number: int) -> None:
+        if self.rank in process_set.ranks:
+            process_set._port = self.open_port(list(process_set.ranks), label)
+        process_set.process_set_id = number
         process_set._global_rank = self.rank
         self.sets[process_set.process_set_id] = process_set
         local = self.topology.local_rank(self.rank), self.topology.local_size(self.rank)

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.backends._interface import Kind
 from engine.core.calls._error_messages import BY_OWNER, collective, label
-from engine.core.calls._reduce_ops import Average, Sum
+from engine.core.calls._reduce_ops import IN_INT8, Average, Sum
 from engine.core.session._process_set import ProcessSet, global_process_set
 from engine.training._used_parameters import UsedParameterMap
 from engine.training.xla._descriptor import Action, encode
@@ -67,7 +67,7 @@ class XlaCall:
 
     @property
     def is_linear(self) -> bool:
-        return self.op in (Average, Sum)
+        return self.op % IN_INT8 in (Average, Sum)
 
     def descriptor(self, tensors: int) -> bytes:
         suits_any_ranks = self.suits_any_ranks and not self.owners

@@ -15,7 +15,7 @@ from engine.core.calls._graph_request cimport BAD_ARGUMENT, INTERRUPTED, MISMATC
 from engine.core.calls._set_registry cimport SetEntry, ask
 from engine.core.execution._gpus cimport current_gpu
 from engine.core.execution._kernels cimport itemsize_of
-from engine.core.negotiation._signature cimport rows_vary
+from engine.core.negotiation._signature cimport rows_vary, set_op
 from engine.training.xla._descriptor cimport AGREEMENT, COLLECTIVE, RANK_INFO, Fields, notes_of
 from engine.training.xla._ffi cimport (
     FAILED_PRECONDITION, INVALID_ARGUMENT, OK, OUT_OF_RANGE, RESOURCE_EXHAUSTED, UNKNOWN, Buffer,
@@ -90,7 +90,8 @@ cdef void run_collective(Call* call, Run* run) noexcept nogil:
     cdef const Fields* fields = &run.descriptor.fields
     cdef const Buffer* buffer
     cdef int64_t index
-    call.head.kind, call.head.grouped, call.head.op = fields.kind, fields.grouped, fields.op
+    call.head.kind, call.head.grouped = fields.kind, fields.grouped
+    set_op(&call.head, fields.op)
     call.head.prescale, call.head.postscale = fields.prescale, fields.postscale
     call.head.root, call.head.structure = fields.root, fields.structure
     call.device_type, call.stream = run.device_type, run.stream

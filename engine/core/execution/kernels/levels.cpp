@@ -30,6 +30,14 @@ static Kernel select_kernel(Level level, const Reduction& reduction) {
   return kernel ? kernel : portable_kernel(reduction);
 }
 
+const Quantizer* select_quantizer([[maybe_unused]] Level level) {
+#if defined(__x86_64__)
+  if (level == AVX2) return &avx2_quantizer;
+  if (level == AVX512) return &avx512_quantizer;
+#endif
+  return &baseline_quantizer;
+}
+
 void select_kernels(Level level, Reduction* reduction) {
   reduction->kernel = reduction->partial_kernel = select_kernel(level, *reduction);
   reduction->widen = reduction->narrow = nullptr;

@@ -1,6 +1,7 @@
 // The instruction sets that kernels are compiled for. All of them give the same bits.
 #pragma once
 
+#include "engine/backends/quantizer.hpp"
 #include "engine/backends/reduction.hpp"
 
 namespace engine {
@@ -12,6 +13,10 @@ Level best_level();
 
 // Fills in the kernels and conversions. `kernel` is null if the operation is not defined on the dtype.
 void select_kernels(Level level, Reduction* reduction);
+
+// The portable level has the baseline's.
+const Quantizer* select_quantizer(Level level);
+extern const Quantizer baseline_quantizer, avx2_quantizer, avx512_quantizer;
 
 // Sets `widen` and `narrow`, for a half type.
 void select_conversions(Reduction* reduction);
