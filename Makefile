@@ -11,7 +11,7 @@ HOROVOD := ci/conda-env horovod python=3.9 horovod=0.28.1 'pytorch=2.1.*=cpu*' '
 WORKERS ?= $(shell echo $$(($$(nproc) < 8 ? $$(nproc) + 1 : 8)))
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # These have environments of their own. They run two at a time, the longest first.
-SUITES := $(addprefix suite-,tensorflow gpu-check jax mxnet-1 keras-on-torch ray)
+SUITES := $(addprefix suite-,tensorflow gpu-check jax mxnet-1 keras-on-torch ray spark)
 EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-extended keras-extended mxnet-2 gpu-benchmarks)
 # The demo reduces PyTorch's tensors on one host's CPUs, which takes about half of the compiled modules.
 NOT_FOR_DEMO := backends/(gloo|mpi|nccl|network)/|adapters/(mxnet|tensorflow)/|/xla/_(execution|handlers)|/_(simulation|tls)
@@ -69,6 +69,8 @@ suite-gpu-benchmarks:
 	tests/support/on-gpu-double ci/gpu-check benchmarks many-cores
 suite-ray:  # Ray listens on every interface, so it gets none but loopback
 	$(WHERE_PRESENT) namespaces,gloo tests/support/only-loopback .venv/ray/bin/python -m pytest tests/on_ray
+suite-spark:  # and so does Spark
+	$(WHERE_PRESENT) namespaces,gloo,java tests/support/only-loopback .venv/spark/bin/python -m pytest tests/on_spark
 
 compat:
 	ci/setup-system
@@ -92,7 +94,7 @@ sanitizers: everything
 environments:
 	ci/setup-system
 	ci/setup test
-	ci/setup-variant cuda-torch gpu-headers jax mpich mxnet-1 ray tensorflow
+	ci/setup-variant cuda-torch gpu-headers jax mpich mxnet-1 ray spark tensorflow
 
 everything: environments
 	ci/setup-variant jax-oldest mxnet-2 tensorflow-oldest
@@ -149,6 +151,8 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	python benchmarks/scale.py
 	python benchmarks/traffic.py
 	python benchmarks/link.py
+	python benchmarks/int8.py
+	python benchmarks/learning.py --plot build/learning.svg
 	python benchmarks/detection.py
 	python benchmarks/recovery.py
 	.venv/mxnet-1/bin/python benchmarks/gluon.py --samples 5

@@ -69,9 +69,7 @@ if __name__ == "__main__":
     if "HOROVOD_RANK" in os.environ:
         report()
     else:
-        print(
-            "The steps, then what is written and what is read, in multiples of the size B and in lines."
-        )
+        print("The steps, then what is written and what is read, in multiples of the size B and in lines.")
         for ranks in options.ranks:
             command = [sys.executable, "-m", "engine", "run", "-np", str(ranks), sys.executable, __file__]
             subprocess.run(command, check=True)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from engine.diagnostics.bench import _sweep
+from engine.diagnostics.bench import _report, _sweep
 from support.programs import RUN, run
 from support.ranks import MPI_LIBRARIES, clean_environment
 
@@ -65,6 +65,21 @@ def test_a_terminal_gets_a_progress_bar_and_the_table_stays_clean():
     os.close(ours)
     assert f"[{'#' * 15}{'.' * 15}] 1/2 engine, 4 B" in shown
     assert [line.split()[:2] for line in table.splitlines()[2:4]] == [["4", "B"], ["1", "MiB"]]
+
+
+@pytest.mark.needs("gloo")
+def test_a_job_on_several_hosts_is_told_when_int8_and_local_steps_pay():
+    report = report_of(*BENCH, "-H", "localhost,127.0.0.2", "--sizes", "4,1M", "--peers", "none")
+    small, large = report["contenders"][0]["points"]
+    assert "int8_seconds" not in small and large["int8_seconds"] > 0
+    large |= {"bytes": 40_000_000, "seconds": 0.4, "int8_seconds": 0.1}
+    assert "1 s (4.0x). Use it if a step computes for less than 4 s." in _report.table(report)
+    assert (
+        "less than 1 s. The link then costs under a tenth if its `every` steps take 10 s."
+        in _report.table(report)
+    )
+    large["int8_seconds"] = 0.39
+    assert "It does not pay here" in _report.table(report)
 
 
 def test_under_a_launcher_it_uses_that_job():

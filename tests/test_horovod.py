@@ -117,7 +117,7 @@ def test_what_we_lack_says_so_and_the_interpreter_keeps_its_options(tmp_path):
     program = """if 1:
         import sys
         print(sys.flags.optimize, sys.flags.no_user_site)
-        for line in ("import horovod.spark.keras", "from horovod import data", "import horovod.mxnet"):
+        for line in ("import horovod.common.util", "from horovod import data", "import horovod.mxnet"):
             try:
                 exec(line)
             except ImportError as error:
@@ -125,7 +125,7 @@ def test_what_we_lack_says_so_and_the_interpreter_keeps_its_options(tmp_path):
     output = output_of(sys.executable, "-O", "-sm", "engine.horovod", "-c", program, PYTHONPATH=tmp_path)
     assert output.splitlines()[:3] == [
         "1 1",
-        "the engine stands in for Horovod here, and has no horovod.spark",
+        "the engine stands in for Horovod here, and has no horovod.common.util",
         "the engine stands in for Horovod here, and has no horovod.data",
     ]
     assert "pip install mxnet" in output

@@ -30,6 +30,7 @@ USES = {
     "tensorflow": "training",
     "keras": "training jax torch tensorflow",
     "ray": "launch horovod",
+    "spark": "launch",
     "entry_points": "torch",
 }
 # docs/architecture.md gives the reasons.
@@ -43,8 +44,8 @@ EXCEPTIONS = {
 }
 ADAPTERS = {path.name for path in (ROOT / "adapters").iterdir()}
 FRAMEWORKS = {"jax", "keras", "mxnet", "pyspark", "ray", "tensorflow", "tf_keras", "torch"}
-# Ray starts jobs and reduces nothing, so it builds on the launcher's module in place of the adapters'.
-FOR_RAY = ("engine.launch._external", "engine.horovod")
+# Ray and Spark start jobs and reduce nothing, so they build on the launcher's module instead.
+FOR_CLUSTERS = ("engine.launch._external", "engine.horovod")
 # The session chooses the back ends. The rest of the core sees only their interface, but for these imports.
 CONCRETE_BACK_ENDS = {
     ("engine/core/execution/_gpus.pyx", "nccl"),  # loaded at the first GPU tensor
@@ -92,7 +93,7 @@ def test_adapters_import_one_module_of_the_engine():
         for name, source in sources("adapters").items()
         for imported in engine_names(source)
         if not allowed.match(imported)
-        and not (name.startswith("adapters/ray/") and imported.startswith(FOR_RAY))
+        and not (name.startswith(("adapters/ray/", "adapters/spark/")) and imported.startswith(FOR_CLUSTERS))
     }
 
 

@@ -57,7 +57,9 @@ def test_the_error_is_small_and_all_ranks_get_the_same_bits(job):
             expected = sum(gaussian(each, length, dtype).astype("float64") for each in range(size))
             own = gaussian(rank, length, dtype)
             for op, divisor in (engine.Sum, 1), (engine.Average, size):
-                result = engine.allreduce(own, compression=INT8, op=op, prescale_factor=3, postscale_factor=0.5)
+                result = engine.allreduce(
+                    own, compression=INT8, op=op, prescale_factor=3, postscale_factor=0.5
+                )
                 assert result.dtype == dtype
                 assert 0.004 < error(result, expected * 1.5 / divisor) < 0.011
                 assert_ranks_agree(result)
@@ -69,13 +71,19 @@ def test_tensors_of_a_group_keep_their_own_scales(job):
 
     def tensors(rank):
         shapes = [(), (0,), (3,), (127,), (129,), (70, 50), (5, 0), (1000,)]
-        made = [np.asarray(gaussian(rank, shape) + 5) * np.float32(1e-25 if i % 2 else 1e25) for i, shape in enumerate(shapes)]
+        made = [
+            np.asarray(gaussian(rank, shape) + 5) * np.float32(1e-25 if i % 2 else 1e25)
+            for i, shape in enumerate(shapes)
+        ]
         return [*map(np.asarray, made), made[5].T, made[7][::3], np.arange(300) * (rank + 1)]
 
     @job.run
     def _(rank, size):
         *results, integers = engine.grouped_allreduce(tensors(rank), compression=INT8, op=engine.Sum)
-        *expected, exact = (sum(each.astype("float64") for each in parts) for parts in zip(*map(tensors, range(size)), strict=True))
+        *expected, exact = (
+            sum(each.astype("float64") for each in parts)
+            for parts in zip(*map(tensors, range(size)), strict=True)
+        )
         assert np.array_equal(integers, exact)
         for result, wanted in zip(results, expected, strict=True):
             assert result.shape == wanted.shape
@@ -110,7 +118,9 @@ def test_error_feedback_delivers_what_is_too_small_for_one_call(job):
         expected = np.where(values == 1, 1, 1e-3 * (size + 1) / 2 / size)
         tensors = [values, values[:300].astype("float64")]
         assert not engine.allreduce(values, compression=INT8)[1:128].any()
-        calls = [engine.grouped_allreduce(tensors, name="g", compression=Int8WithErrorFeedback) for _ in range(100)]
+        calls = [
+            engine.grouped_allreduce(tensors, name="g", compression=Int8WithErrorFeedback) for _ in range(100)
+        ]
         for results in zip(*calls, strict=True):
             mean = np.mean(results, 0, "float64")
             np.testing.assert_allclose(mean, expected[: len(mean)], atol=9e-5 if uses_network() else 1e-7)
@@ -142,7 +152,9 @@ def test_deterministic_bits_depend_on_neither_fusion_nor_the_processor(backend):
         op = engine.Sum + INT8._added_to_op
         handles = [engine.allreduce_async(gaussian(rank, 900 + i), name=str(i), op=op) for i in range(20)]
         together = [engine.synchronize(each).tobytes() for each in handles]
-        alone = [engine.allreduce(gaussian(rank, 900 + i), op=engine.Sum, compression=INT8) for i in range(20)]
+        alone = [
+            engine.allreduce(gaussian(rank, 900 + i), op=engine.Sum, compression=INT8) for i in range(20)
+        ]
         assert together == [each.tobytes() for each in alone]
         return together
 
@@ -181,7 +193,7 @@ def test_what_int8_cannot_do_is_refused(pair):
             engine.reducescatter(values, compression=INT8)
         with pytest.raises(ValueError, match="op must be Average"):
             engine.allreduce(values, op="sum", compression=INT8)
-        with pytest.raises(engine.MismatchError, match="compression: rank 0 has no int8.* rank 1 has int8"):
+        with pytest.raises(engine.MismatchError, match=r"compression: rank 0 has no int8.* rank 1 has int8"):
             engine.allreduce(values, compression=INT8 if rank else engine.Compression.none)
         with pytest.warns(DeprecationWarning):
             assert engine.allreduce(values, False, compression=INT8) == pytest.approx(2)

@@ -34,7 +34,9 @@ def train(model, optimizer, steps):
 
 
 def ranks_agree(model):
-    return len({str(each) for each in hvd.allgather_object([each.tolist() for each in model.parameters()])}) == 1
+    return (
+        len({str(each) for each in hvd.allgather_object([each.tolist() for each in model.parameters()])}) == 1
+    )
 
 
 def test_rounds_follow_the_reference(trio):
@@ -147,7 +149,9 @@ def test_ranks_of_a_host_average_every_step_and_int8_joins_the_hosts(trio, on_ho
 
 def descend_unevenly(**options):
     weight = torch.nn.Parameter(torch.zeros(256))
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), compression=hvd.Compression.int8, **options)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD([weight], 1), compression=hvd.Compression.int8, **options
+    )
     for _ in range(UNEVEN_STEPS):
         optimizer.zero_grad()
         (weight * torch.tensor(UNEVEN)).sum().backward()
@@ -196,7 +200,10 @@ def test_bad_arguments_are_refused(trio):
             (lambda: new_parts(outer=sgd()), "outer must take parameters"),
             (lambda: new_parts(outer=lambda parameters: None), "expected a torch.optim.Optimizer"),
             (lambda: hvd.LocalStepsOptimizer(torch.nn.ReLU()), "inner must be"),
-            (lambda: hvd.LocalStepsOptimizer(hvd.DistributedOptimizer(sgd(), shard_state=True)), "shard_state"),
+            (
+                lambda: hvd.LocalStepsOptimizer(hvd.DistributedOptimizer(sgd(), shard_state=True)),
+                "shard_state",
+            ),
             (lambda: hvd.DistributedOptimizer(new_parts()[1]), "distributed already"),
         ]:
             with pytest.raises((TypeError, ValueError), match=message):

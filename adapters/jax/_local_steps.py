@@ -10,7 +10,9 @@ from engine.training.adapter import Compressor, NoneCompressor, ProcessSet, glob
 
 def _widened(tree: Any) -> Any:
     """The outer optimizer works in float32 at least. These are copies, since a step may donate its arrays."""
-    return jax.tree.map(lambda each: jnp.array(each, jnp.promote_types(jnp.result_type(each), "float32")), tree)
+    return jax.tree.map(
+        lambda each: jnp.array(each, jnp.promote_types(jnp.result_type(each), "float32")), tree
+    )
 
 
 def _choose(predicate: Any, then: Any, otherwise: Any) -> Any:
@@ -32,8 +34,8 @@ def LocalStepsOptimizer(
 ) -> Any:
     """Take `every` steps of `inner` on each rank alone, and then one step of `outer` together.
 
-    Both are optax transformations, and so is the result. Its `update` needs `params`, and ends the round early
-    if it is given `finish_round=True`. docs/slow-links.md describes the arguments.
+    Both are optax transformations, and so is the result. Its `update` needs `params`, and ends the round
+    early if it is given `finish_round=True`. docs/slow-links.md describes the arguments.
     """
     import optax
 
@@ -78,7 +80,9 @@ def LocalStepsOptimizer(
             moves = jax.tree.map(jnp.subtract, starts, optax.apply_updates(params, updates))
             changes, outer_state = outer.update(moves, state["outer"], starts)
             results = optax.apply_updates(starts, changes)
-            jumps = jax.tree.map(lambda new, old, like: (new - old).astype(like.dtype), results, params, updates)
+            jumps = jax.tree.map(
+                lambda new, old, like: (new - old).astype(like.dtype), results, params, updates
+            )
             ended = {"rounds": state["rounds"] + 1, "steps": state["steps"] * 0}
             return jumps, going_on | ended | {"starts": results, "outer": outer_state}
 

@@ -43,7 +43,9 @@ def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
         optimizer.apply(gradients, variables)
         return
     own, weights = optimizer.variables, _private.built_variables(optimizer)
-    results = optimizer.stateless_apply([each.value for each in own], gradients, [each.value for each in weights])
+    results = optimizer.stateless_apply(
+        [each.value for each in own], gradients, [each.value for each in weights]
+    )
     _assign(weights + own, [*results[0], *results[1]])
 
 
@@ -80,13 +82,15 @@ class LocalStepsOptimizer(keras.optimizers.Optimizer):
         if outer is None:
             outer = keras.optimizers.SGD(local_steps.OUTER_RATE, local_steps.OUTER_MOMENTUM, nesterov=True)
         super().__init__(learning_rate=0.0, name=name)
-        vars(self)["_options"] = options
+        self._options = options
         self.outer_optimizer = DistributedOptimizer(outer, **options.for_outer())
-        self.inner_optimizer = DistributedOptimizer(inner, **options.for_inner()) if average_within_hosts else inner
+        self.inner_optimizer = (
+            DistributedOptimizer(inner, **options.for_inner()) if average_within_hosts else inner
+        )
 
     def build(self, var_list: Any) -> None:
         self.steps_in_round = self.add_variable((), dtype="int32", name="steps_in_round")
-        vars(self)["_starts"] = starts = [  # the outer optimizer works in float32 at least
+        starts = [  # the outer optimizer works in float32 at least
             self.add_variable(
                 each.shape,
                 dtype="float64" if each.dtype == "float64" else "float32",
@@ -94,6 +98,7 @@ class LocalStepsOptimizer(keras.optimizers.Optimizer):
             )
             for each in var_list
         ]
+        object.__setattr__(self, "_starts", starts)  # Keras would list them as variables a second time
         for optimizer, variables in (self.inner_optimizer, var_list), (self.outer_optimizer, starts):
             if not optimizer.built:
                 _private.build(optimizer, list(variables))

@@ -226,9 +226,9 @@ def _take_over_from_inner(scaler: Any) -> None:
     """
     if hasattr(scaler.inner_optimizer, "takes_local_steps"):
         raise ValueError(
-            "a loss scaler around a LocalStepsOptimizer would skip steps on one rank, and the ranks would end "
-            "their rounds apart; write LocalStepsOptimizer(LossScaleOptimizer(inner)), and give compile() "
-            "auto_scale_loss=False"
+            "a loss scaler around a LocalStepsOptimizer would skip steps on one rank, and the ranks would "
+            "end their rounds apart; write LocalStepsOptimizer(LossScaleOptimizer(inner)), and give "
+            "compile() auto_scale_loss=False"
         )
     distribution = distribution_of(scaler.inner_optimizer)
     if distribution is None:

@@ -66,8 +66,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self.broadcast_done or not self._process_set.included():
             return
-        self._warn_of_late_weights()
-        self._broadcast(optimizers_of(self.model))
+        late = [each for each in self._shared(self.model.trainable_weights) if id(each) not in self._sent]
+        self._warn_of_late_weights(late)
+        # After a local step from the same weights, each rank's weights and state are rightly its own.
+        optimizers = optimizers_of(self.model)
+        self._broadcast([each for each in optimizers if late or not hasattr(each, "takes_local_steps")])
         self.broadcast_done = True
 
     def _after_tracing(self) -> None:
@@ -119,8 +122,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             return _ALL
         return _private.indices_built_for(optimizer, self.model.weights)
 
-    def _warn_of_late_weights(self) -> None:
-        late = [each for each in self._shared(self.model.trainable_weights) if id(each) not in self._sent]
+    def _warn_of_late_weights(self, late: list[Any]) -> None:
         if not late:
             return
         own = [adapter.digest(each.numpy()) for each in late]

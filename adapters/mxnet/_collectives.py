@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.mxnet._operations import blocking, in_place, like, on_copy
-from engine.training.adapter import Average, Compressor, NoneCompressor, ProcessSet, calls, global_process_set, op_with, tensor_list, with_compression
+from engine.training.adapter import (
+    Average,
+    Compressor,
+    NoneCompressor,
+    ProcessSet,
+    calls,
+    global_process_set,
+    op_with,
+    tensor_list,
+    with_compression,
+)
 
 NDArray = Any  # an array of mx.nd or mx.np
 _SINGLE = 0
@@ -25,7 +35,9 @@ def allreduce(
     """Compute postscale_factor * op(prescale_factor * tensor) over the ranks, without blocking."""
     arguments = name, process_set, None, op_with(compression, op, average), prescale_factor, postscale_factor
     sent, context = compression.compress(tensor)
-    return compression.decompress(on_copy(calls.allreduce, calls.IN_PLACE, sent, priority, *arguments), context)
+    return compression.decompress(
+        on_copy(calls.allreduce, calls.IN_PLACE, sent, priority, *arguments), context
+    )
 
 
 def allreduce_(
@@ -59,7 +71,9 @@ def grouped_allreduce(
     arguments = name, process_set, None, op_with(compression, op, average), prescale_factor, postscale_factor
     flags = calls.GROUPED | calls.IN_PLACE
     return with_compression(
-        compression, tensor_list(tensors), lambda sent: on_copy(calls.allreduce, flags, sent, priority, *arguments)
+        compression,
+        tensor_list(tensors),
+        lambda sent: on_copy(calls.allreduce, flags, sent, priority, *arguments),
     )
 
 

@@ -38,7 +38,9 @@ class LocalStepsOptimizer(DistributedTrainer):
     ) -> None:
         self._rounds = local_steps.LocalSteps(every, compression, average_within_hosts, process_set, prefix)
         if outer is None:
-            outer = mx.optimizer.NAG(learning_rate=local_steps.OUTER_RATE, momentum=local_steps.OUTER_MOMENTUM)
+            outer = mx.optimizer.NAG(
+                learning_rate=local_steps.OUTER_RATE, momentum=local_steps.OUTER_MOMENTUM
+            )
         for role, each in ("inner", inner), ("outer", outer):
             if not isinstance(each, mx.optimizer.Optimizer):
                 raise TypeError(f"{role} must be an mx.optimizer.Optimizer, not {type(each).__name__}")
@@ -107,7 +109,9 @@ class LocalStepsOptimizer(DistributedTrainer):
         self.steps_in_round, self._starts = state["steps"], {}
         for key, values in state["starts"].items():
             weight = self._weight(key)
-            self._starts[key] = like(mx.nd.array(values, weight.as_nd_ndarray().context, values.dtype), weight)
+            self._starts[key] = like(
+                mx.nd.array(values, weight.as_nd_ndarray().context, values.dtype), weight
+            )
 
     def _allreduce_grads(self) -> None:
         if self._rounds.average_within_hosts:

@@ -66,7 +66,9 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         )
         self._wrap(
             state["optimizer"],
-            averaging_options(process_set, state["predivide"], state["groups"], state.get("compression", NoneCompressor)),
+            averaging_options(
+                process_set, state["predivide"], state["groups"], state.get("compression", NoneCompressor)
+            ),
             state["label"],
         )
 

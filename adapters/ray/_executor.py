@@ -1,12 +1,14 @@
 """A job whose ranks are actors on a Ray cluster."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from engine.launch._external import job_variables, rank_variables
+from engine.launch._external import job_variables, rank_variables, visible_gpus
+from engine.ray._elastic import Callbacks, ElasticRayExecutor, ElasticSettings
 from engine.ray._library import ray
 from engine.ray._placement import ResourceRequest, start_workers
 
@@ -21,6 +23,7 @@ class MiniSettings:
     placement_group_timeout_s: float = 100
     nics: Iterable[str] | None = None
     ssh_identity_file: str | None = None
+    discovery: Any = None  # for an elastic job with override_discovery=False
 
 
 def _count(name: str, value: object) -> int:
@@ -29,15 +32,11 @@ def _count(name: str, value: object) -> int:
     return value
 
 
-def _visible_gpus(workers: list[Any]) -> str:
-    """List all GPUs of a node's workers, so that NCCL sees them, with each worker's own at its local rank."""
-    own = ray.get([worker.get_gpu_ids.remote() for worker in workers])
-    interleaved = [str(gpu) for gpus in zip(*own, strict=True) for gpu in gpus]
-    return ",".join(dict.fromkeys(interleaved))
-
-
 class RayExecutor:
-    """Runs `num_workers` ranks packed together, or `num_workers_per_host` on each of `num_hosts` nodes."""
+    """Runs `num_workers` ranks packed together, or `num_workers_per_host` on each of `num_hosts` nodes.
+
+    With `min_workers` or `max_workers` the job is elastic, and each call starts its ranks anew.
+    """
 
     __module__ = "engine.ray"
 
@@ -70,14 +69,26 @@ class RayExecutor:
         elastic_timeout: float = 600,
         override_discovery: bool = True,
     ) -> None:
-        if min_workers is not None or max_workers is not None:
-            raise ValueError("a job on Ray cannot be elastic; give num_workers, or use `engine run --min-np`")
-        if (num_workers is None) == (num_hosts is None):
+        is_elastic = min_workers is not None or max_workers is not None
+        if is_elastic and (num_workers, num_hosts) != (None, None):
+            raise ValueError(
+                "an elastic job has min_workers and max_workers, and no num_workers or num_hosts"
+            )
+        if not is_elastic and (num_workers is None) == (num_hosts is None):
             raise ValueError("give either num_workers or num_hosts")
         if gpus_per_worker and not use_gpu:
             raise ValueError("gpus_per_worker needs use_gpu=True")
         if use_gpu and gpus_per_worker is not None and gpus_per_worker <= 0:
             raise ValueError(f"use_gpu needs gpus_per_worker above 0, not {gpus_per_worker!r}")
+        self._elastic: ElasticRayExecutor | None = None
+        self._make_executable: Callable[[], Any] | None = None  # set while an elastic executor is started
+        if is_elastic:
+            num_workers = 1 if min_workers is None else _count("min_workers", min_workers)
+            limits = num_workers, max_workers, reset_limit, elastic_timeout, settings.timeout_s
+            chosen = ElasticSettings(*limits, settings.nics, cooldown_range, discovery=settings.discovery)
+            self._elastic = ElasticRayExecutor(
+                chosen, use_gpu, cpus_per_worker, gpus_per_worker, None, override_discovery
+            )
         shape = (
             (_count("num_workers", num_workers), 1, "PACK")
             if num_hosts is None
@@ -105,10 +116,16 @@ class RayExecutor:
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
         """Start the actors, and make an `executable_cls` in each, for `execute` to call functions on."""
-        if self.workers:
+        if self.workers or self._make_executable:
             raise ValueError("the executor has been started already; call shutdown() first")
         given = {name: str(value) for name, value in (extra_env_vars or {}).items()}
         shared = job_variables("engine.ray", self.settings.timeout_s, self.settings.nics, given)
+        if self._elastic is not None:
+            self._elastic.env_vars = dict(given)
+            self._elastic.start()
+            make = executable_cls or type(None)
+            self._make_executable = functools.partial(make, *executable_args or (), **executable_kwargs or {})
+            return
         with ExitStack() as undo:
             by_node = start_workers(self._resources, self.settings.placement_group_timeout_s, undo)
             undo.callback(self._forget_workers)
@@ -120,8 +137,10 @@ class RayExecutor:
             self._results([worker.start_executable.remote(*arguments) for worker in self.workers])
             self._undo = undo.pop_all()
 
-    def execute(self, fn: Callable[[Any], Any], callbacks: object = None) -> list[Any]:
-        """Call `fn(executable)` on every rank. As in Horovod, only an elastic job would use `callbacks`."""
+    def execute(self, fn: Callable[[Any], Any], callbacks: Callbacks = None) -> list[Any]:
+        """Call `fn(executable)` on every rank. As in Horovod, only an elastic job uses `callbacks`."""
+        if self._elastic is not None and (make := self._make_executable):
+            return self._elastic.run(lambda: fn(make()), callbacks)
         return self._results([worker.execute.remote(fn) for worker in self._started()])
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
@@ -133,9 +152,11 @@ class RayExecutor:
         fn: Callable[..., Any],
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-        callbacks: object = None,
+        callbacks: Callbacks = None,
     ) -> list[Any]:
         """Call `fn(*args, **kwargs)` on every rank, and return the results in rank order."""
+        if self._make_executable:
+            return self.execute(lambda _: fn(*(() if args is None else args), **kwargs or {}), callbacks)
         return self._results(self.run_remote(fn, args, kwargs))
 
     def run_remote(
@@ -151,6 +172,7 @@ class RayExecutor:
 
     def shutdown(self) -> None:
         """End the actors, and release their resources. `start` may follow."""
+        self._make_executable = None
         with self._undo:
             if leaving := [worker.leave.remote() for worker in self.workers]:  # this closes any timeline
                 ray.wait(leaving, num_returns=len(leaving), timeout=_GRACE_SECONDS)
@@ -159,6 +181,8 @@ class RayExecutor:
         self.workers = []
 
     def _started(self) -> list[Any]:
+        if self._make_executable:
+            raise ValueError("an elastic job has no lasting workers; call run() or execute()")
         if not self.workers:
             raise ValueError("the executor has no workers; call start() first")
         return self.workers
@@ -168,7 +192,7 @@ class RayExecutor:
         counts = {node: len(workers) for node, workers in by_node.items()}
         updates = []
         for node, ranks in rank_variables(counts, root_address, shared).items():
-            gpus = {"CUDA_VISIBLE_DEVICES": _visible_gpus(by_node[node])} if self._resources.gpus else {}
+            gpus = visible_gpus(ray.get([worker.get_gpu_ids.remote() for worker in by_node[node]]))
             updates += [self.workers[rank].update_env_vars.remote(gpus | own) for rank, own in ranks.items()]
         ray.get(updates)
 

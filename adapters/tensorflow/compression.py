@@ -5,7 +5,14 @@ from typing import Any
 from engine.tensorflow._library import tf
 from engine.training.adapter import CastCompressor, Compressor, Int8Compressor, NoneCompressor
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Int8Compressor", "NoneCompressor"]
+__all__ = [
+    "BF16Compressor",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "Int8Compressor",
+    "NoneCompressor",
+]
 
 
 class FP16Compressor(CastCompressor):

@@ -192,7 +192,7 @@ class LocalStepsOptimizer(torch.optim.Optimizer):
             self.outer.add_param_group({"params": added})
 
     def _note_starts(self) -> None:
-        """The weights are read before their first step in a round, so a program may change them until then."""
+        """A weight is read before its first step in a round, so a program may change it until then."""
         self._follow_groups()
         for index, parameter in enumerate(self._parameters):
             if index not in self._moving and (parameter.requires_grad or parameter.grad is not None):

@@ -27,6 +27,7 @@ cdef void encode(
     cdef Run errors
     cdef int64_t done = 0, length
     cdef const float* values
+    cdef const char* addend
     cdef int i
     while done < count:
         length = min(count - done, <int64_t>TILE_BLOCKS)
@@ -39,7 +40,8 @@ cdef void encode(
             length = errors.bytes // FLOAT_BLOCK_BYTES
         values = load(blocks, first + done, length, &tile, addend_count > 0)
         for i in range(addend_count):
-            dequantize(blocks.quantizer, addends + (i * count + done) * BLOCK_BYTES, tile.values, length, True)
+            addend = addends + (i * count + done) * BLOCK_BYTES
+            dequantize(blocks.quantizer, addend, tile.values, length, True)
         quantize(blocks.quantizer, values, <float*>errors.data, encoded + done * BLOCK_BYTES, length)
         done += length
 

@@ -32,8 +32,11 @@ _ALIASES: dict[str, dict[str, str]] = {
     },
     "mxnet.functions": {"mxnet": _OBJECTS},
     "mxnet.mpi_ops": {"mxnet": _ALL},
+    "ray.elastic": {"ray": "ElasticRayExecutor RayHostDiscovery"},
+    "ray.elastic_v2": {"ray": "RayHostDiscovery"},
     "ray.runner": {"ray": "RayExecutor", "ray._executor": "MiniSettings"},
     "ray.worker": {"ray": "BaseHorovodWorker"},
+    "spark.runner": {"spark": "run"},
     "tensorflow.functions": {"tensorflow": f"{_OBJECTS} broadcast_object_fn broadcast_variables"},
     "tensorflow.gradient_aggregation": {"tensorflow": "LocalGradientAggregationHelper"},
     "tensorflow.mpi_ops": {"tensorflow": _ALL},
@@ -47,7 +50,8 @@ _ALIASES: dict[str, dict[str, str]] = {
 _SAME_NAMES = """
     keras keras.callbacks keras.elastic
     mxnet mxnet.compression mxnet.elastic
-    ray
+    ray ray.ray_logger
+    spark
     tensorflow tensorflow.compression tensorflow.elastic
     tensorflow.keras tensorflow.keras.callbacks tensorflow.keras.elastic
     torch torch.compression torch.elastic torch.elastic.sampler torch.elastic.state
@@ -64,7 +68,7 @@ class Finder(MetaPathFinder, Loader):
             return ModuleSpec(name, self, origin="the engine", is_package=True)
         if name.startswith(
             "horovod."
-        ):  # the error has no `name`, or `from horovod import spark` would hide it
+        ):  # the error has no `name`, or `from horovod import data` would hide it
             raise ModuleNotFoundError(f"the engine stands in for Horovod here, and has no {name}")
         return None
 

@@ -7,10 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from engine.net._addresses import Endpoint
+
 Hosts = dict[str, int]  # maps each host's name, in order, to its number of slots or ranks
 _ENTRY = re.compile(
     r"""
-    (?P<name> (?:\w[\w.-]*@)? \w[\w.-]* )
+    (?P<user> \w[\w.-]*@ )?
+    (?: (?P<name> \w[\w.-]* )
+      | \[ (?P<bracketed> [0-9a-f]*:[0-9a-f:.]+ ) \]
+      | (?P<bare> [0-9a-f]*:[0-9a-f]*:[0-9a-f:.]* ) (?= \s+ slots )  # without `slots`, its end could be :N
+    )
     (?: \s*:\s* (?P<short>[0-9]+) | \s+ slots \s*=\s* (?P<long>[0-9]+) )?
     (?: \s+ max[-_]slots \s*=\s* [0-9]+ )?  # Open MPI's, which only limits oversubscribing
     """,
@@ -21,8 +27,11 @@ _ENTRY = re.compile(
 def _parse(where: str, entry: str, default: int = 1, least: int = 1) -> tuple[str, int]:
     match = _ENTRY.fullmatch(entry)
     if not match or (slots := int(match["short"] or match["long"] or default)) < least:
-        raise ValueError(f"{where}: {entry[:200]!r} is not HOST, HOST:N or HOST slots=N, with N from {least}")
-    return match["name"], slots
+        advice = "; put an IPv6 address in brackets" if entry.count(":") > 1 else ""
+        raise ValueError(
+            f"{where}: {entry[:200]!r} is not HOST, HOST:N or HOST slots=N, with N from {least}{advice}"
+        )
+    return (match["user"] or "") + (match["name"] or match["bracketed"] or match["bare"]), slots
 
 
 def _collect(entries: Iterable[tuple[str, str]], source: str) -> Hosts:
@@ -83,8 +92,19 @@ def fill(slots: Hosts, size: int) -> Hosts:
 def is_local(name: str) -> bool:
     if name in ("localhost", socket.gethostname()):
         return True
-    with suppress(OSError, UnicodeError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.bind((name, 0))
+    with suppress(OSError, UnicodeError):
+        found = [] if "@" in name else socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM)
+        return any(_is_own(family, endpoint) for family, *_, endpoint in found)
+    return False
+
+
+def _is_own(family: int, endpoint: Endpoint) -> bool:
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.bind(endpoint)
+        if family == socket.AF_INET6:  # there any address that can be bound can also be a route's source
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(probe.getsockname())
+                return bool(route.getsockname()[0] == endpoint[0])
         # With net.ipv4.ip_nonlocal_bind, any address can be bound. Only our own can be a route's source.
         probe.connect(probe.getsockname())  # this sends nothing
         return True

@@ -16,7 +16,8 @@ from engine.launch._hosts import Hosts, is_local
 from engine.launch._options import MpirunOptions, SshOptions
 from engine.launch.ssh._command import is_forwarded, ssh_arguments
 from engine.net import _mpi, _torch_variables
-from engine.net._interfaces import LOOPBACK, chosen_address, is_loopback
+from engine.net._addresses import is_ipv6, is_loopback
+from engine.net._interfaces import chosen_address, loopback
 
 
 def command_line(
@@ -41,6 +42,8 @@ def command_line(
     size = sum(hosts.values())
     if program == "jsrun":
         return [path, *_for_jsrun(size, options), *command]
+    if address := next(filter(is_ipv6, hosts), None):
+        raise ValueError(f"mpirun's host lists cannot hold an IPv6 address, such as {address}; give its name")
     if all(map(is_local, hosts)):
         threads = max(1, usable_cores(os.sched_getaffinity(0)) // size)
         environment.setdefault("OMP_NUM_THREADS", str(threads))
@@ -67,7 +70,7 @@ def _find_store(hosts: Hosts, environment: dict[str, str]) -> tuple[str, int]:
     port = _torch_variables.given_port(environment)
     port = port or (_store_port.reserve(is_inherited=True) if is_here else _store_port.guess())
     if all(map(is_local, hosts)):
-        return LOOPBACK, port
+        return loopback(), port
     address = environment.get("MASTER_ADDR") or (chosen_address(environment) if is_here else None)
     return address or (socket.gethostname() if is_loopback(first) else first), port
 
@@ -127,9 +130,14 @@ def _for_hydra(
 
 
 def _for_jsrun(size: int, options: MpirunOptions) -> list[str]:
-    """jsrun places the ranks on LSF's allocation by itself."""
+    """jsrun places the ranks on LSF's allocation. By default it would fill the first host's cores."""
     whole_hosts = "--nrs ALL_HOSTS --rs_per_host 1 --cpu_per_rs ALL_CPUS --gpu_per_rs ALL_GPUS --bind none"
-    words = options.binding or [*whole_hosts.split(), "--np", str(size)]
-    if options.output_folder:
-        words = [*words, "--stdio_stdout", options.output_folder, "--stdio_stderr", options.output_folder]
-    return [*words, *(["--smpiargs", shlex.join(options.arguments)] if options.arguments else [])]
+    words = options.binding or [*whole_hosts.split(), "--np", str(size), "--launch_distribution", "cyclic"]
+    if options.output_folder:  # these flags name files, in which %t stands for the rank
+        os.makedirs(options.output_folder, exist_ok=True)
+        words = [*words, "--stdio_mode", "individual"]
+        for stream in ("stdout", "stderr"):
+            words += [f"--stdio_{stream}", f"{options.output_folder}/rank.%t.{stream}"]
+    elif not any(word.startswith(("-e", "--stdio_mode")) for word in words):
+        words = [*words, "--stdio_mode", "prepended"]
+    return [*words, *([f"--smpiargs={shlex.join(options.arguments)}"] if options.arguments else [])]

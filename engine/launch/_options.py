@@ -21,6 +21,7 @@ class SshOptions:
     identity_file: str | None
     interfaces: list[str]  # empty if any will do
     start_timeout: float
+    agent_socket: str | None = None  # see `_agent_relay.py`
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,17 @@ class ElasticOptions:
     timeout: float
     reset_limit: float
     cooldown: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    """This launcher's place in a job for which a scheduler starts one on each node."""
+
+    count: int
+    index: int
+    ranks_per_node: int
+    master_address: str
+
+    @property
+    def hosts(self) -> Hosts:
+        return {f"node-{index}": self.ranks_per_node for index in range(self.count)}

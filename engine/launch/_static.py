@@ -11,11 +11,11 @@ from engine._settings import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
 from engine.launch import _store_port, _torch_rank
 from engine.launch._hosts import Hosts, is_local, rank_variables
 from engine.launch._job import Job
-from engine.launch._options import OutputOptions, SshOptions
+from engine.launch._options import NodeOptions, OutputOptions, SshOptions
 from engine.launch.local._ranks import LocalRanks
 from engine.launch.ssh._ranks import RemoteRanks
 from engine.net import _torch_variables
-from engine.net._interfaces import LOOPBACK
+from engine.net._interfaces import loopback
 from engine.net._membership import ELASTIC_VARIABLE
 
 
@@ -26,12 +26,14 @@ def run_static_job(
     ssh: SshOptions,
     output: OutputOptions,
     for_torch: bool,
+    node: NodeOptions | None = None,
 ) -> int:
     """Returns the status of the rank that failed first, as a shell would give it.
 
-    With `for_torch`, the ranks get torchrun's variables too.
+    With `for_torch`, the ranks get torchrun's variables too. With `node`, this starts only that node's ranks.
     """
-    secret = secrets.token_hex(32)
+    shared = node if node and node.count > 1 else None  # with other launchers
+    secret = environment[SECRET_VARIABLE] if shared else secrets.token_hex(32)
     environment = environment | {SECRET_VARIABLE: secret}
     environment.pop(ELASTIC_VARIABLE, None)
     by_host = rank_variables(hosts)
@@ -41,16 +43,21 @@ def run_static_job(
         for rank, variables in by_rank.items():
             variables.update(_torch_rank.variables(counts, rank))
     job = Job(len(by_rank), output)
+    if node:
+        by_host = dict([list(by_host.items())[node.index]])
+        (by_rank,) = by_host.values()
     for rank in by_rank:
         job.set_rank(rank, rank)
     for host, each in by_host.items():
         job.note(f"starting {list_ranks(list(each))} on {host}: {shlex.join(map(str, command))}")
     ranks: LocalRanks | RemoteRanks
-    if all(map(is_local, hosts)):
-        environment[RENDEZVOUS_VARIABLE] = LOOPBACK if len(hosts) > 1 else ""
+    if node or all(map(is_local, hosts)):
+        root = shared.master_address if shared else loopback()
+        if not (shared and environment.get(RENDEZVOUS_VARIABLE)):  # the user's value may name a port
+            environment[RENDEZVOUS_VARIABLE] = root if len(hosts) > 1 else ""
         if for_torch:
             port = _torch_variables.given_port(environment) or _store_port.reserve()
-            environment |= _torch_variables.of_job(counts, LOOPBACK, port)
+            environment |= _torch_variables.of_job(counts, root, port)
         ranks = local = LocalRanks(job.loop, job)
         start = functools.partial(local.start, command, environment, by_rank, job.windows(), 0)
     else:

@@ -15,7 +15,10 @@ def reserve(is_inherited: bool = False) -> int:
     because both sockets have SO_REUSEADDR.
     """
     try:
-        _reserved.append(holder := socket.socket())
+        is_dual = socket.has_dualstack_ipv6()
+        _reserved.append(holder := socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET))
+        if is_dual:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
     except OSError:  # most programs need no port, and must start on a host that has none to give

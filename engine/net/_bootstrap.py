@@ -15,7 +15,8 @@ from typing import Any
 
 from engine._errors import EngineError, PeerError
 from engine._settings import RENDEZVOUS_VARIABLE, Settings
-from engine.net._interfaces import LOOPBACK, is_loopback
+from engine.net._addresses import is_loopback, own_address, split_port
+from engine.net._interfaces import loopback
 from engine.net._link_thread import LinkThread, UnreachableError
 from engine.net._placement import Placement
 from engine.net._protocol import LinkError, SecurityError, derive_secret
@@ -30,12 +31,15 @@ _PEER_INFO_BYTES = 4096
 
 
 def ports_of(address: str, secret: bytes) -> tuple[str, list[int]]:
-    name, colon, port = address.partition(":")
-    if not colon:
+    name, port = split_port(address)
+    if port is None:
         draws = (derive_secret(secret, b"port %d" % index) for index in range(_PORTS_TRIED))
         return name, [_PORTS[int.from_bytes(draw, "big") % len(_PORTS)] for draw in draws]
     if not (name and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise ValueError(f"{RENDEZVOUS_VARIABLE} has {address!r}, but must have HOST or HOST:PORT")
+        raise ValueError(
+            f"{RENDEZVOUS_VARIABLE} has {address!r}, but must have HOST or HOST:PORT, "
+            "with an IPv6 address in brackets"
+        )
     return name, [int(port)]
 
 
@@ -43,7 +47,7 @@ async def bootstrap(
     link_thread: LinkThread, placement: Placement, settings: Settings, info: dict[str, Any]
 ) -> tuple[PeerTable, bytes]:
     """Returns the peer table, and a secret for this `init()` alone. The "address" in `info` may be None."""
-    candidates = [ports_of(address, placement.secret) for address in placement.addresses or [LOOPBACK]]
+    candidates = [ports_of(address, placement.secret) for address in placement.addresses or [loopback()]]
     if placement.rank:
         reply = await _join(link_thread, placement.secret, candidates, settings, info)
     else:
@@ -66,7 +70,7 @@ async def _join(
 ) -> dict[str, Any]:
     link = await _find_root(link_thread, secret, candidates, settings)
     try:
-        await link.send(info | {"route": link.socket.socket.getsockname()[0]})
+        await link.send(info | {"route": own_address(link.socket.socket)})
         receiving = link.receive(_PEER_INFO_BYTES * link_thread.size)
         return raise_if_error(
             await asyncio.wait_for(receiving, settings.start_timeout + settings.peer_timeout)
@@ -97,7 +101,7 @@ class _Root:
     def __init__(self, link_thread: LinkThread, settings: Settings, info: dict[str, Any]) -> None:
         self.link_thread = link_thread
         self.settings = settings
-        self.infos: dict[int, dict[str, Any]] = {0: info | {"route": LOOPBACK}}
+        self.infos: dict[int, dict[str, Any]] = {0: info | {"route": loopback()}}
         self.links: list[TcpLink] = []
         self.missing = set(range(1, link_thread.size))
         self.deadline = link_thread.loop.time() + settings.start_timeout
@@ -131,9 +135,11 @@ class _Root:
         return reply
 
     def _listen(self, name: str, ports: list[int]) -> socket.socket:
+        # Any other name is not looked up, since on its own host it may stand for a loopback address.
+        address = loopback() if name == "localhost" else name if is_loopback(name) else ""
         for port in ports:
-            try:  # on its own host, a host's name may stand for a loopback address
-                return self.link_thread.listen(name if is_loopback(name) else "", port)
+            try:
+                return self.link_thread.listen(address, port)
             except OSError as error:
                 if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                     raise
@@ -171,8 +177,8 @@ class _Root:
         It is the one from which that rank reached the root. The root, and any rank that came over loopback,
         gets the address at which other hosts reached the root.
         """
-        ours = (link.socket.socket.getsockname()[0] for link in self.links)
-        outside = next((address for address in ours if not is_loopback(address)), LOOPBACK)
+        ours = (own_address(link.socket.socket) for link in self.links)
+        outside = next((address for address in ours if not is_loopback(address)), loopback())
         peers = [self.infos[rank] for rank in range(self.link_thread.size)]
         for each in peers:
             route = each.pop("route")

@@ -10,7 +10,8 @@ from typing import Any
 
 from engine._settings import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Settings
 from engine.net import _launcher_variables, _mpi
-from engine.net._interfaces import address_towards, is_loopback
+from engine.net._addresses import is_loopback
+from engine.net._interfaces import address_towards
 from engine.net._launcher_variables import TO_RUN_ALONE, Found, Kind
 from engine.net._placement import Placement, given_addresses, shm_domain
 from engine.net._protocol import derive_secret

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import errno
 import math
 import resource
 import socket
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 from engine._clock import LOOK_SECONDS
 from engine._errors import is_shortage, log, own_failure
 from engine._threads import OnFailure, start_thread
+from engine.net._addresses import Endpoint, ipv4_first, is_ipv6, with_number
 from engine.net._event_loop import EventLoop, until_ready
 from engine.net._protocol import MAX_UNAUTHENTICATED, PLAIN, LinkError, SecurityError, abstract_address
 from engine.net._security import Security
@@ -31,6 +33,27 @@ class UnreachableError(LinkError):
     def __init__(self, reasons: list[str]) -> None:
         super().__init__("; ".join(reasons))
         self.reasons = reasons
+
+
+@contextmanager
+def _as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, asyncio.TimeoutError) as error:
+        if is_shortage(error):
+            raise
+        if isinstance(error, socket.gaierror):
+            raise LinkError(f"the name does not resolve ({error.strerror})") from error
+        raise LinkError(str(error) or "it did not answer in time") from error
+
+
+def _has_no_route(error: LinkError) -> bool:
+    """Such an error says the least, if a name has addresses in both families."""
+    return getattr(error.__cause__, "errno", 0) in (
+        errno.ENETUNREACH,
+        errno.EAFNOSUPPORT,
+        errno.EADDRNOTAVAIL,
+    )
 
 
 def raise_descriptor_limit(peers: int) -> None:
@@ -128,14 +151,19 @@ class LinkThread:
             await asyncio.gather(*others, return_exceptions=True)
 
     def listen(self, address: str, port: int) -> socket.socket:
-        return self._listen((address, port), socket.AF_INET)
+        """An empty address stands for all of this host's, in both families."""
+        if not address and socket.has_dualstack_ipv6():
+            return self._listen((address, port), socket.AF_INET6, is_dual=True)
+        return self._listen((address, port), socket.AF_INET6 if is_ipv6(address) else socket.AF_INET)
 
     def listen_locally(self, secret: bytes) -> socket.socket:
         """Listen on a Unix socket, which opens no network port. `connect_locally` finds it by the secret."""
         return self._listen(abstract_address(secret), socket.AF_UNIX)
 
-    def _listen(self, address: tuple[str, int] | bytes, family: int) -> socket.socket:
-        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    def _listen(self, address: tuple[str, int] | bytes, family: int, is_dual: bool = False) -> socket.socket:
+        listener = socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
+        )
         listener.setblocking(False)
         self._sockets.add(listener)
         return listener
@@ -148,16 +176,36 @@ class LinkThread:
         `timeout` limits the wait for its greeting. By default there is no limit, because a rank that is only
         busy may take any time to accept.
         """
-        link = self._link(socket.socket())
-        try:
+        with _as_link_error():
+            endpoints = await asyncio.wait_for(self._resolve(address, port), self._peer_timeout)
+        failures = []
+        for family, endpoint in endpoints:
             try:
-                connecting = self.loop.sock_connect(link.socket.socket, (address, port))
+                return await self._connect_to(family, endpoint, secret, peer, timeout)
+            except SecurityError:
+                raise
+            except LinkError as error:
+                failures.append(error)
+        raise next((each for each in failures if not _has_no_route(each)), failures[0])
+
+    async def _resolve(self, address: str, port: int) -> list[tuple[int, Endpoint]]:
+        """A name is looked up anew each time, since a scheduler may publish it only once its host is up."""
+        with suppress(socket.gaierror):  # a number needs no thread
+            return ipv4_first(
+                socket.getaddrinfo(address, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
+            )
+        return ipv4_first(await self.loop.getaddrinfo(address, port, type=socket.SOCK_STREAM))
+
+    async def _connect_to(
+        self, family: int, endpoint: Endpoint, secret: bytes, peer: int, timeout: float | None
+    ) -> TcpLink:
+        with _as_link_error():
+            link = self._link(socket.socket(family))
+        try:
+            with _as_link_error():
+                connecting = self.loop.sock_connect(link.socket.socket, endpoint)
                 await asyncio.wait_for(connecting, timeout or self._peer_timeout)
                 await asyncio.wait_for(link.expect_banner(), timeout)
-            except (OSError, asyncio.TimeoutError) as error:
-                if is_shortage(error):
-                    raise
-                raise LinkError(str(error) or "it did not answer in time") from error
             await link.respond(secret, self.rank, peer)
         except BaseException:
             link.socket.close()
@@ -185,7 +233,7 @@ class LinkThread:
                     raise
                 except LinkError as error:
                     is_refusal = isinstance(error.__cause__, ConnectionRefusedError)
-                    reasons[f"{host}:{port}"] = "nothing listens there" if is_refusal else str(error)
+                    reasons[with_number(host, port)] = "nothing listens there" if is_refusal else str(error)
             if self.loop.time() > deadline:
                 raise UnreachableError([f"{where}: {why}" for where, why in reasons.items()])
             await asyncio.sleep(pause)

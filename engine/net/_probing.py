@@ -25,14 +25,17 @@ _MAX_CONCURRENT = 64
 class Prober:
     """Answers the probes of other hosts until it is closed, and makes this host's own."""
 
-    def __init__(self, secret: bytes, host: str, allowed: Sequence[str]) -> None:
+    def __init__(self, secret: bytes, host: str, allowed: Sequence[str], prefers_ipv6: bool) -> None:
         self._secret = secret
         self._link_thread = link_thread = LinkThread(0, MAX_RANKS, Security(PLAIN), _PROBE_SECONDS)
         with ExitStack() as undo:
             undo.callback(link_thread.close)
             self._listener = link_thread.listen("", 0)
             port = self._listener.getsockname()[1]
-            self.endpoints: Mapping[str, Any] = {"addresses": usable_interfaces(allowed), "port": port}
+            self.endpoints: Mapping[str, Any] = {
+                "addresses": usable_interfaces(allowed, prefers_ipv6),
+                "port": port,
+            }
             serving = link_thread.serve(self._listener, self._secret_of(host), _close, timeout=_PROBE_SECONDS)
             link_thread.loop.call_soon_threadsafe(link_thread.spawn, serving)
             undo.pop_all()

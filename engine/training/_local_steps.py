@@ -1,7 +1,7 @@
 """Local steps, the method of DiLoCo (Douillard and others, 2023).
 
-In a *round*, each rank takes `every` steps of the *inner* optimizer alone. The *starts* are the weights at the
-round's beginning. The starts less the weights are then the gradient of the *outer* optimizer, which is an
+In a *round*, each rank takes `every` steps of the *inner* optimizer alone. The *starts* are the weights at
+the round's beginning. The starts less the weights are then the gradient of the *outer* optimizer, which is an
 ordinary distributed optimizer of the starts, and its result becomes every rank's weights.
 """
 

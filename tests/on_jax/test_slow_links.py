@@ -26,11 +26,15 @@ def train(steps, wrap=jax.jit, resumed=None, finish=False, **options):
 
     params, state = resumed or ({"w": jnp.array(START)}, optimizer.init({"w": jnp.zeros((5, 2))}))
     for number in steps:
-        params, state = step(params, state, *slow_links.batch(number, hvd.rank()), finish and number == steps[-1])
+        params, state = step(
+            params, state, *slow_links.batch(number, hvd.rank()), finish and number == steps[-1]
+        )
     return params, state
 
 
-@pytest.mark.parametrize("wrap", [lambda step: jax.jit(step, donate_argnums=(0, 1)), lambda step: step], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "wrap", [lambda step: jax.jit(step, donate_argnums=(0, 1)), lambda step: step], ids=["jit", "eager"]
+)
 def test_rounds_and_checkpoints_follow_the_reference(trio, wrap):
     @trio.run
     def _(rank, size):

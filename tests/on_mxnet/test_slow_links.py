@@ -59,7 +59,10 @@ def test_between_hosts(trio, on_hosts):
         net = dense(np.zeros((1, 256)))
         trainer = hvd.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 1}, INT8)
         optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1), compression=INT8)
-        updater, weight = mx.optimizer.get_updater(pickle.loads(pickle.dumps(optimizer))), array(np.zeros(256))
+        updater, weight = (
+            mx.optimizer.get_updater(pickle.loads(pickle.dumps(optimizer))),
+            array(np.zeros(256)),
+        )
         for _ in range(UNEVEN_STEPS):
             with mx.autograd.record():
                 loss = net(array(UNEVEN[None]))

@@ -3,39 +3,23 @@
 import importlib
 import os
 import sys
-import tempfile
 
 import numpy as np
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 
 import engine
-from engine.net._interfaces import interfaces
 from engine.ray import RayExecutor
 from support import interface
-from support.programs import eventually, output_of, samples_of
+from support.programs import each_sample_of, eventually, output_of
 from support.ranks import ROOT
 
 SETTINGS = RayExecutor.create_settings(timeout_s=60)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    assert list(interfaces()) == ["lo"], "run `make suite-ray`"
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # pytest's are too long for a socket
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR=folder.name)
-    small = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
-    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
-    try:
-        nodes.add_node(**small)
-        ray.init(nodes.address)
-        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-        yield
-    finally:
-        ray.shutdown()
-        nodes.shutdown()
-        folder.cleanup()
+def by_value(cluster):
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 @pytest.fixture
@@ -89,10 +73,11 @@ def test_actors_keep_their_objects_and_survive_a_failure(started):
 
 
 def test_the_sample_in_the_docs():
-    page = ROOT / "docs/running.md"
-    program = f"{samples_of(page)}\n{samples_of(page, 'py')}\nprint(results)"
+    _, fixed, elastic = each_sample_of(ROOT / "docs/clusters.md", "py")
+    program = f"{fixed}\nprint(results)\n{elastic}\nprint(results)"
     address = ray.get_runtime_context().gcs_address
-    assert "[10, 11, 12, 13]" in output_of(sys.executable, "-c", program, RAY_ADDRESS=address)
+    output = output_of(sys.executable, "-c", program, RAY_ADDRESS=address)
+    assert "[10, 11, 12, 13]" in output and "[100, 100, 100, 100]" in output
     eventually(lambda: ray.available_resources().get("CPU") == 4)
 
 
@@ -134,7 +119,8 @@ def test_what_cannot_work_is_refused(started):
         ({"num_workers": 1, "num_hosts": 1}, "either num_workers or num_hosts"),
         ({"num_workers": 0}, "num_workers must be a whole number"),
         ({"num_workers": 1, "gpus_per_worker": 1}, "needs use_gpu"),
-        ({"min_workers": 1}, "cannot be elastic"),
+        ({"min_workers": 1, "num_workers": 1}, "no num_workers or num_hosts"),
+        ({"min_workers": 3, "max_workers": 2}, "from 3 to 2 ranks"),
         ({"num_workers": 1, "variables": {"HOROVOD_CACHE_CAPACITY": "x"}}, "HOROVOD_CACHE_CAPACITY is 'x'"),
     ]:
         with pytest.raises(ValueError, match=words):

@@ -10,7 +10,11 @@ from support import slow_links
 from support.slow_links import MOMENTUM, RATE, START, UNEVEN, UNEVEN_STEPS, assert_as_reference
 
 INT8 = hvd.Compression.int8
-MODES = [{"run_eagerly": True}, {}, *[pytest.param({"jit_compile": True}, marks=pytest.mark.extended)] * ON_TENSORFLOW]
+MODES = [
+    {"run_eagerly": True},
+    {},
+    *[pytest.param({"jit_compile": True}, marks=pytest.mark.extended)] * ON_TENSORFLOW,
+]
 
 
 def new_model(mode=None, scaled=False, **options):
@@ -59,7 +63,10 @@ def test_int8_between_hosts(pair, on_hosts):
         weights = fit(new_model(compression=INT8), range(9))
         assert_as_reference(weights, 9, 3, "ab", atol=0.01)
         assert abs(weights - slow_links.local_steps(9, 3, "ab")[0]).max() > 1e-5
-        weight, optimizer = keras.Variable(np.zeros(256, "f")), hvd.DistributedOptimizer(optimizers.SGD(1.0), compression=INT8)
+        weight, optimizer = (
+            keras.Variable(np.zeros(256, "f")),
+            hvd.DistributedOptimizer(optimizers.SGD(1.0), compression=INT8),
+        )
         for _ in range(UNEVEN_STEPS):
             optimizer.apply([convert(UNEVEN)], [weight])
         slow_links.assert_errors_were_carried(weight.numpy())

@@ -25,8 +25,10 @@ def _run(*words):
 
 
 class Hosts(ExitStack):
-    def __init__(self, count):
+    def __init__(self, count, ipv6=False):
+        """With `ipv6` they have no IPv4 address, not even on loopback."""
         super().__init__()
+        self._ipv6, self._mask = ipv6, "64 nodad" if ipv6 else "24"
         self._label = f"engine-{secrets.token_hex(4)}"
         self._count = count
         self._ip = ["ip"]
@@ -41,12 +43,13 @@ class Hosts(ExitStack):
             self._add("switch", [f"link add {name} up type bridge" for name in NETWORKS])
             for host in range(self._count):
                 commands = ["link add docker0 up type bridge", f"address add {DECOY}/32 dev docker0"]
+                commands = ["address delete 127.0.0.1/8 dev lo"] if self._ipv6 else commands
                 for name in NETWORKS:
                     commands += [
                         f"link add {name} type veth peer name {name}-{host} netns {self._label}-switch"
                     ]
                     commands += [
-                        f"address add {self.address(host, name)}/24 dev {name}",
+                        f"address add {self.address(host, name)}/{self._mask} dev {name}",
                         f"link set {name} up",
                     ]
                 self._add(host, commands)
@@ -55,7 +58,7 @@ class Hosts(ExitStack):
         return self
 
     def address(self, host, interface="eth0"):
-        return f"{NETWORKS[interface]}.{host + 1}"
+        return f"fd77:{interface[-1]}1::{host + 1}" if self._ipv6 else f"{NETWORKS[interface]}.{host + 1}"
 
     def on(self, host):
         """The start of a command that runs there."""

@@ -33,6 +33,7 @@ def _has_namespaces():
 REQUIREMENTS = {  # how to name each to the user, and how to find it
     "gloo": ("Gloo (libgloo-dev)", _has_gloo),
     "hip": ("HIP (libamdhip64-dev)", Path("/usr/include/hip/hip_runtime_api.h").exists),
+    "java": ("Java (default-jre-headless)", lambda: shutil.which("java")),
     "jemalloc": ("jemalloc (libjemalloc2)", _has_jemalloc),
     "namespaces": ("unprivileged user namespaces and `ip` (iproute2)", _has_namespaces),
     "sshd": ("sshd (openssh-server)", Path("/usr/sbin/sshd").exists),

@@ -6,8 +6,8 @@ its own, a *part* is that member's range of a chunk, and goes by the member's ra
 host that are on no rail are dealt to the rails in turn.
 
 A chunk has three phases: one inside the hosts, one along the rails, and one inside again. While a chunk is on
-the rails, the next one's first phase and the last one's third go on in shared memory. In int8, the phase along
-the rails is itself three.
+the rails, the next one's first phase and the last one's third go on in shared memory. In int8, the phase
+along the rails is itself three.
 """
 
 cimport cython

@@ -39,8 +39,8 @@ cdef class QuantizedAllreduce:
         cdef Blocks blocks = Blocks(
             op.quantizer, stage_of(op.reduction, True, True), &op.sends[0], &op.receives[0], 0, &op.errors, 0
         )
-        cdef int64_t size = block_bytes(&op.reduction), total = op.longest // size, length = self.chunk // size
-        cdef int64_t chunks = (total + length - 1) // length, newest
+        cdef int64_t size = block_bytes(&op.reduction), total = op.longest // size
+        cdef int64_t length = self.chunk // size, chunks = (total + length - 1) // length, newest
         for newest in range(chunks + PHASES - 1):
             if newest < chunks:
                 blocks.start = blocks.errors_start = newest * length

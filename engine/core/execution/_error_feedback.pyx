@@ -1,6 +1,6 @@
 """The rounding errors that named requests in int8 carry from one call to the next.
 
-They belong to one rank, and are never sent. The other ranks' results therefore agree whatever becomes of them.
+They belong to one rank, and are never sent. The ranks' results therefore agree whatever becomes of them.
 """
 
 cimport cython

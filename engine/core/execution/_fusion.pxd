@@ -20,4 +20,6 @@ cdef struct Batch:
     vector[Part] parts
 
 
-cdef int fuse(const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches) except -1 nogil
+cdef int fuse(
+    const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches
+) except -1 nogil

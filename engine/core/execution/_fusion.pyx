@@ -11,7 +11,9 @@ cdef enum:
     CAPTURED_BYTES = 25 << 20  # in a batch, so that a replay can start it while later tensors are computed
 
 
-cdef int fuse(const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches) except -1 nogil:
+cdef int fuse(
+    const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches
+) except -1 nogil:
     """Fill the start of `batches`, and return how many there are. The rest keep their memory for later."""
     cdef const Signature* signature
     cdef Batch* batch

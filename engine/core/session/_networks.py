@@ -13,8 +13,9 @@ from engine.backends.mpi._control_channel import MpiControlSocket
 from engine.backends.mpi._network import MpiNetwork
 from engine.backends.network._control import Control
 from engine.net import _mpi
+from engine.net._addresses import is_ipv6, is_loopback, split_port
 from engine.net._bootstrap import PeerTable, bootstrap
-from engine.net._interfaces import LOOPBACK, chosen_address, is_loopback
+from engine.net._interfaces import chosen_address, loopback
 from engine.net._link_thread import LinkThread, raise_descriptor_limit
 from engine.net._placement import Placement
 from engine.net._rendezvous import as_message, check_agreement, raise_if_error
@@ -84,9 +85,10 @@ class Gloo:
         self._placement = placement
         self._settings = settings
         self._undo = undo
-        self._address = chosen_address(os.environ)
-        if all(is_loopback(each.partition(":")[0]) for each in placement.addresses):
-            self._address = LOOPBACK
+        roots = [split_port(each)[0] for each in placement.addresses]
+        self._address = chosen_address(os.environ, prefers_ipv6=any(map(is_ipv6, roots)))
+        if all(map(is_loopback, roots)):
+            self._address = loopback()
         raise_descriptor_limit(placement.size)
         self._link_thread = LinkThread(
             placement.rank, placement.size, Security.read(os.environ), settings.peer_timeout

@@ -99,5 +99,5 @@ def check_is_process_set(given: object) -> None:
 
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
-# The ranks of this rank's host. It is internal, and registered only once `Session.register_host_set` is called.
+# The ranks of this rank's host. It is internal, and is registered only when something asks for it.
 host_process_set, HOST_SET_ID = ProcessSet([]), 1 << 30

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterable
 
-from engine.core.session._process_set import ProcessSet, as_process_set, check_is_process_set, global_process_set
+from engine.core.session._process_set import (
+    ProcessSet,
+    as_process_set,
+    check_is_process_set,
+    global_process_set,
+)
 from engine.core.session._runtime import elastic, running
 
 

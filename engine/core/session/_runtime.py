@@ -13,7 +13,13 @@ from engine._settings import Settings
 from engine.core.calls import _calls
 from engine.core.session._elastic import Elastic
 from engine.core.session._elastic_sets import ElasticSets
-from engine.core.session._process_set import ProcessSet, as_process_set, global_process_set, host_process_set, not_initialized
+from engine.core.session._process_set import (
+    ProcessSet,
+    as_process_set,
+    global_process_set,
+    host_process_set,
+    not_initialized,
+)
 from engine.core.session._session import Session
 from engine.net import _mpi
 from engine.net._control_channel import report

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 Report = dict[str, Any]
+_LEAST_GAIN = 1.3  # for which int8 is worth its rounding
 _UNITS = ("B", "KiB", "MiB", "GiB")
 
 
@@ -50,7 +51,32 @@ def table(report: Report) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
     ratios = " A ratio is the peer's time over ours." if peers else ""
-    return "\n".join([_title(report), *lines, f"Results were checked at every size.{ratios}"])
+    return "\n".join(
+        [_title(report), *lines, f"Results were checked at every size.{ratios}", *advice(report)]
+    )
+
+
+def advice(report: Report) -> list[str]:
+    """When int8 and local steps are worth using, if the job's link has been measured.
+
+    Gradients travel while the next ones are computed, so a link costs little until it takes longer than that.
+    """
+    point = report["contenders"][0]["points"][-1]
+    if "int8_seconds" not in point:
+        return []
+    exact, int8 = (point[key] * 4e8 / point["bytes"] for key in ("seconds", "int8_seconds"))
+    pays = exact > _LEAST_GAIN * int8
+    verdict = (
+        f"Use it if a step computes for less than {duration(exact)}." if pays else "It does not pay here."
+    )
+    least = int8 if pays else exact
+    return [
+        "",
+        f"Between these hosts, a step's gradients take {duration(exact)} for each 100 million parameters.",
+        f"With Compression.int8 they take {duration(int8)} ({exact / int8:.1f}x). {verdict}",
+        f"LocalStepsOptimizer is worth trying if a step computes for less than {duration(least)}. "
+        f"The link then costs under a tenth if its `every` steps take {duration(10 * least)}.",
+    ]
 
 
 def new_figure() -> Any:

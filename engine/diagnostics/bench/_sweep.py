@@ -27,6 +27,7 @@ import numpy
 MARK = "engine-bench "  # before each event, since launchers put words of their own in front
 _SAMPLE_SECONDS = 0.02
 _MOST_CALLS = 2000  # in a sample
+_LEAST_INT8_BYTES = 1 << 20  # below this, the link's latency hides its rate
 Call = Callable[[], Any]  # returns the result, or None if that is in the output that it was given
 
 
@@ -43,6 +44,10 @@ class Library(ABC):
     def adder(self, given: Any) -> Call:
         """An allreduce of a NumPy array in place, which is not timed."""
         return self.call("allreduce", given, given)
+
+    def int8_call(self, given: Any) -> Call | None:
+        """A sum in int8, if the library has one and the job has a link on which it could pay."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -64,6 +69,12 @@ class Engine(Library):
             return partial(api.broadcast_, given, 0, name)
         options = {"op": api.Sum} if collective == "reducescatter" else {}
         return partial(getattr(api, collective), given, name=name, **options)
+
+    def int8_call(self, given: Any) -> Call | None:
+        api = self._api
+        if api.__name__ != "engine" or api.local_size() == self.size:
+            return None
+        return partial(api.allreduce, given, None, "int8", api.Compression.int8, api.Sum)
 
 
 class Horovod(Engine):
@@ -166,17 +177,20 @@ class JaxGloo(EngineInJax):
     """JAX's own collectives for CPUs, under `shard_map`. Its ranks find each other through the engine."""
 
     def __init__(self) -> None:
-        from engine.net._interfaces import chosen_address
+        from engine.net._addresses import is_ipv6, with_number
+        from engine.net._interfaces import chosen_address, loopback
 
         super().__init__()
         api, jax, self.name = self._api, self._jax, "JAX's Gloo"
         host = (
-            "127.0.0.1"
+            loopback()
             if api.local_size() == self.size
             else chosen_address(os.environ) or socket.gethostname()
         )
-        with socket.create_server((host, 0)) as probe:
-            address = api.broadcast_object(f"{host}:{probe.getsockname()[1]}")
+        with socket.create_server(
+            (host, 0), family=socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
+        ) as probe:
+            address = api.broadcast_object(with_number(host, probe.getsockname()[1]))
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]  # gRPC would use it
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -240,6 +254,28 @@ def _slowest(library: Library) -> Callable[[float], float]:
     return slowest
 
 
+def _time(call: Call, slowest: Callable[[float], float], samples: int) -> float:
+    def seconds_for(calls: int) -> float:
+        slowest(0)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return slowest(time.perf_counter() - start) / calls
+
+    seconds_for(2)
+    calls = max(1, min(int(_SAMPLE_SECONDS / seconds_for(2)), _MOST_CALLS))
+    return statistics.median(seconds_for(calls) for _ in range(samples))
+
+
+def _measure_int8(library: Library, nbytes: int, samples: int) -> dict[str, float]:
+    if (call := library.int8_call(_values(library.rank, 0, nbytes // 4))) is None:
+        return {}
+    slowest, expected = _slowest(library), _expected("allreduce", nbytes // 4, library.rank, library.size)
+    if slowest(not numpy.allclose(call(), expected, rtol=0, atol=0.02 * expected.max())):
+        raise ValueError(f"{library.name} gave a wrong allreduce of {nbytes} bytes in int8")
+    return {"int8_seconds": _time(call, slowest, samples)}
+
+
 def _measure(library: Library, collective: str, nbytes: int, samples: int) -> dict[str, Any]:
     """`nbytes` is the larger of a rank's input and output. It is rounded up to divide among the ranks."""
     rank, size, slowest = library.rank, library.size, _slowest(library)
@@ -251,16 +287,7 @@ def _measure(library: Library, collective: str, nbytes: int, samples: int) -> di
     output = given if in_place else numpy.empty_like(expected)
     call = library.call(collective, given, output)
 
-    def seconds_for(calls: int) -> float:
-        slowest(0)
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        return slowest(time.perf_counter() - start) / calls
-
-    seconds_for(2)
-    calls = max(1, min(int(_SAMPLE_SECONDS / seconds_for(2)), _MOST_CALLS))
-    seconds = statistics.median(seconds_for(calls) for _ in range(samples))
+    seconds = _time(call, slowest, samples)
     output.fill(-1)
     given[:] = _values(rank, 0, count)
     result = call()
@@ -276,6 +303,8 @@ def sweep(
     library = LIBRARIES[arrays][key]()
     for nbytes in sizes:
         event = _measure(library, collective, nbytes, samples)
+        if collective == "allreduce" and nbytes == max(sizes) >= _LEAST_INT8_BYTES:
+            event |= _measure_int8(library, event["bytes"], samples)
         if library.rank == 0:
             yield {"name": library.name, "ranks": library.size, **event}
     library.close()

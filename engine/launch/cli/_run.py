@@ -20,6 +20,7 @@ from engine.launch.cli import (
     _build_report,
     _config_file,
     _elastic_flags,
+    _node_flags,
     _output_flags,
     _setting_flags,
     _torch_flag,
@@ -67,8 +68,10 @@ def make_parser() -> FlagParser:
     add("--bind", action="store_true", help="bind each rank to its own share of its host's cores")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--end-with", type=int, help=argparse.SUPPRESS)  # the process that has called engine.run()
+    add("--agent-socket", help=argparse.SUPPRESS)  # where a cluster manager starts agents, in place of ssh
     add("--mpi-beside", help=argparse.SUPPRESS)  # the Python whose MPI `engine bench` wants
     _add_launcher_flags(parser)
+    _node_flags.add_flags(parser)
     _output_flags.add_flags(parser)
     _elastic_flags.add_flags(parser)
     _setting_flags.add_flags(parser)
@@ -199,13 +202,20 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("give a command to run, as in: engine run -np 2 python train.py")
     try:
         environment = environment_for(options)
+        node = _node_flags.read(options, environment)
         settings = Settings.read(environment)  # so that a bad setting is reported once, not by each rank
         if for_torch := _torch_flag.wants_variables(options, environment):
             _torch_variables.given_port(environment)
         if options.ssh_identity_file and not os.access(options.ssh_identity_file, os.R_OK):
             raise ValueError(f"the identity file {options.ssh_identity_file} cannot be read")
         interfaces = allowed_interfaces(environment)
-        ssh = SshOptions(options.ssh_port, options.ssh_identity_file, interfaces, settings.start_timeout)
+        ssh = SshOptions(
+            options.ssh_port,
+            options.ssh_identity_file,
+            interfaces,
+            settings.start_timeout,
+            options.agent_socket,
+        )
         if _uses_mpi(options):
             _exec_mpirun(options, command, environment, ssh)
         if settings.backend == "mpi":
@@ -214,7 +224,7 @@ def main(arguments: Sequence[str]) -> int:
         elastic = _elastic_flags.read(options)
         if elastic is not None and options.bind:
             raise ValueError("--bind needs a fixed number of ranks on each host, which an elastic job lacks")
-        hosts = _choose_hosts(options) if elastic is None else {}
+        hosts = node.hosts if node else _choose_hosts(options) if elastic is None else {}
     except ValueError as error:
         parser.error(str(error))
     try:
@@ -222,7 +232,7 @@ def main(arguments: Sequence[str]) -> int:
             from engine.launch.elastic._driver import run_elastic_job
 
             return run_elastic_job(command, environment, elastic, ssh, output)
-        return run_static_job(command, environment, hosts, ssh, output, for_torch)
+        return run_static_job(command, environment, hosts, ssh, output, for_torch, node)
     except RESOURCE_ERRORS as error:
         print(f"engine run: {shortage(error)}", file=sys.stderr)
         return 1

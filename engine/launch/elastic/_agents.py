@@ -9,7 +9,7 @@ from engine.launch._options import SshOptions
 from engine.launch.ssh import _routes
 from engine.launch.ssh._agents import SSH_FAILED, Agents, cannot_start, no_answer, no_program
 from engine.launch.ssh._connection import AgentConnection, Failure
-from engine.net._interfaces import INTERFACE_VARIABLE, LOOPBACK
+from engine.net._interfaces import INTERFACE_VARIABLE, loopback
 
 
 class ElasticAgents(Agents):
@@ -41,7 +41,7 @@ class ElasticAgents(Agents):
             return
         self.by_host[host].request("ping")
         self._deadlines[host] = self._loop.now + self._options.start_timeout
-        if is_local(host):
+        if is_local(host.rpartition("@")[2]):
             self._local.add(host)
 
     def release(self, host: str) -> None:
@@ -76,7 +76,7 @@ class ElasticAgents(Agents):
     def network(self, hosts: Sequence[str]) -> dict[str, dict[str, str]]:
         """For each host, the variables that tell its ranks how to reach rank 0, which is on the first."""
         if self._is_one_machine(hosts):
-            return {host: {RENDEZVOUS_VARIABLE: LOOPBACK if len(hosts) > 1 else ""} for host in hosts}
+            return {host: {RENDEZVOUS_VARIABLE: loopback() if len(hosts) > 1 else ""} for host in hosts}
         address = self._interfaces[hosts[0]][1]
         return {
             host: {RENDEZVOUS_VARIABLE: address, INTERFACE_VARIABLE: self._interfaces[host][0]}
@@ -91,7 +91,7 @@ class ElasticAgents(Agents):
 
     def _on_end(self, agent: AgentConnection) -> None:
         if not agent.is_closed:
-            unstarted = None if agent.replies else (SSH_FAILED, cannot_start([agent.host]))
+            unstarted = None if agent.replies else (SSH_FAILED, cannot_start([agent.host], self._options))
             self.drop(agent.host, agent.failure or unstarted)
 
     def _keeps_waiting(self, silent: list[AgentConnection], is_late: bool) -> bool:

@@ -12,6 +12,7 @@ from engine.launch.elastic._job import ElasticJob
 from engine.launch.elastic._rendezvous import Rendezvous
 from engine.launch.elastic._shutdown import Shutdown
 from engine.launch.elastic._slots import Worker, hosts_of, list_workers, worker_variables
+from engine.net._addresses import with_number
 from engine.net._membership import ELASTIC_VARIABLE, NO_STATE
 
 
@@ -76,12 +77,13 @@ class _Driver:
                 return job.abort(str(error))
             return job.say_once(f"{error}; keeping the hosts that it gave before")
         if hosts is not None and hosts != job.slots.offered:
-            job.note(f"the hosts are now {', '.join(f'{name}:{n}' for name, n in hosts.items()) or 'none'}")
+            job.note(f"the hosts are now {', '.join(map(with_number, hosts, hosts.values())) or 'none'}")
             job.slots.offered = hosts
         job.has_discovered |= hosts is not None
 
     def _check_for_the_end(self) -> None:
         job, workers = self._job, self._job.workers.values()
+        has_members = any(each.was_member or not job.generation for each in workers)
         if job.is_finishing:
             if job.generation and not any(each.is_member for each in workers):
                 for worker in workers:
@@ -90,8 +92,8 @@ class _Driver:
                 job.stop_soon()
         elif job.has_state and all(each.commits == NO_STATE for each in workers):
             job.abort("no rank that holds the training state is left")
-        elif not workers and job.rank_of and job.causes.failures:
-            job.abort("all ranks have failed")
+        elif job.rank_of and job.causes.failures and not has_members:
+            job.abort("all ranks have failed")  # workers on spare slots would only fail in their turn
 
     def _prepare_hosts(self) -> list[tuple[str, int]]:
         """Keep agents on just the hosts that are needed. Returns the slots on which to start workers now."""

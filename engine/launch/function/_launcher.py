@@ -6,23 +6,28 @@ or a thread could not allow.
 
 import codecs
 import functools
-import os
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
 from engine._threads import start_thread
 
+_PAUSE_SECONDS = 0.05
 
-def run_launcher(arguments: list[str], variables: dict[str, str]) -> tuple[int, str]:
-    """Returns the launcher's status, and the last line of its errors."""
+
+def run_launcher(
+    arguments: list[str], environment: dict[str, str], meanwhile: Callable[[], None] | None = None
+) -> tuple[int, str]:
+    """Returns the launcher's status, and the last line of its errors. If `meanwhile` raises, the job ends."""
     last_line: deque[str] = deque([""], 1)
     with subprocess.Popen(
         [sys.executable, "-m", "engine", "run", *arguments],
-        env=os.environ | variables,
+        env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -36,6 +41,9 @@ def run_launcher(arguments: list[str], variables: dict[str, str]) -> tuple[int, 
                 (launcher.stderr, sys.stderr, last_line),
             ):
                 relays.append(start_thread("engine-relay", functools.partial(_relay, *ends)))
+            while meanwhile is not None and launcher.poll() is None:
+                meanwhile()
+                time.sleep(_PAUSE_SECONDS)
             launcher.wait()
         finally:
             while launcher.poll() is None:  # a second interruption is passed on too, and kills the ranks

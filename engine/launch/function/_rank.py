@@ -1,5 +1,6 @@
 """The program that `engine.run` starts as each rank."""
 
+import importlib
 import os
 import pickle
 import sys
@@ -33,9 +34,12 @@ def _report(server: str, is_elastic: bool, has_failed: bool, data: bytes) -> Non
 
 def main() -> None:
     server = os.environ.pop(_task_server.VARIABLE)
+    _task_server.this_ranks_server.append(server)
     header, task = _task_server.fetch_task(server)
     sys.path[:0] = [each for each in header["path"] if each not in sys.path]
     try:
+        for module in header["imports"]:
+            importlib.import_module(module)
         function, args, kwargs = pickle.loads(task)
         del task
         result = cloudpickle.dumps(function(*args, **kwargs))

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from engine._errors import warn
 from engine.launch import _hosts
 from engine.launch.function import _task_server
 from engine.launch.function._launcher import run_launcher
-from engine.launch.function._results import failure_of, results_of
+from engine.launch.function._task import RANK_ARGUMENTS, conclude, make_task
 
 T = TypeVar("T")
 FileName = str | os.PathLike[str]
@@ -85,19 +83,16 @@ def run(
     flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
 
     is_elastic = min_num_proc is not None or host_discovery_script is not None
-    header = {"path": _own_path(), "is_elastic": is_elastic}
-    task = header, cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
+    task = make_task(func, args, kwargs, is_elastic)
     is_spread = host_discovery_script is not None or not all(
         map(_hosts.is_local, _host_names(hosts, hostfile))
     )
     with closing(_task_server.TaskServer(task, interfaces if is_spread else None)) as server:
-        rank = [os.fspath(executable or sys.executable), "-m", "engine.launch.function._rank"]
-        status, last_line = run_launcher([*flags, "--", *rank], {_task_server.VARIABLE: server.location})
-    if status and server.failure is not None:
-        raise RuntimeError(f"engine.run could not serve its ranks: {server.failure!r}") from server.failure
-    if status:
-        raise failure_of(status, last_line, server.outcomes)
-    return results_of(server.outcomes)[:min_num_proc]
+        rank = [os.fspath(executable or sys.executable), *RANK_ARGUMENTS]
+        status, last_line = run_launcher(
+            [*flags, "--", *rank], os.environ | {_task_server.VARIABLE: server.location}
+        )
+    return conclude(server, status, last_line)[:min_num_proc]
 
 
 def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
@@ -105,12 +100,6 @@ def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
         return new
     warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning)
     return old
-
-
-def _own_path() -> list[str]:
-    """Where the function's modules may be, other than in this Python's installation."""
-    installed = tuple(os.path.join(each, "") for each in (sys.prefix, sys.base_prefix))
-    return [each for each in map(os.path.abspath, sys.path) if not each.startswith(installed)]
 
 
 def _host_names(hosts: str | None, hostfile: FileName | None) -> Iterable[str]:

@@ -7,18 +7,25 @@ themselves, with TLS if the job has it. The server opens a network port only if 
 import base64
 import json
 import os
+import pickle
 import secrets
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import Any
+
+import cloudpickle
 
 from engine._errors import EngineError
-from engine.net._interfaces import LOOPBACK, is_loopback, usable_interfaces
+from engine.net._addresses import is_loopback
+from engine.net._interfaces import loopback, usable_interfaces
 from engine.net._link_thread import LinkThread, raise_descriptor_limit
 from engine.net._protocol import PLAIN, PROTOCOL_VERSION, LinkError, Message
 from engine.net._security import Security
 from engine.net._tcp_link import TcpLink
 
 VARIABLE = "ENGINE_TASK_SERVER"  # tells the ranks where the server is
+this_ranks_server: list[str] = []  # a rank moves its location here, so that its children do not inherit it
 _CHUNK_BYTES = 1 << 18
 _MAX_CLIENTS = 1024  # in their handshakes at one time; over TCP, a client that is dropped connects again
 _TIMEOUT_SECONDS = 60.0  # the caller may be busy, and hold the GIL
@@ -43,14 +50,17 @@ async def _receive(link: TcpLink) -> Payload:
 class TaskServer:
     """Gives `task` to each rank that asks, and collects what the ranks report in `outcomes`, in order."""
 
-    def __init__(self, task: Payload, allowed_interfaces: Sequence[str] | None) -> None:
+    def __init__(
+        self, task: Payload, allowed_interfaces: Sequence[str] | None, environ: Mapping[str, str] = os.environ
+    ) -> None:
         """`allowed_interfaces` is None if all ranks are on this host, and empty if any interface will do."""
         self.outcomes: list[Payload] = []
+        self.notices: deque[Payload] = deque()  # the reports that are no outcomes, for the caller to take
         self.failure: BaseException | None = None  # an error of the server's own that has failed a request
         self._task = task
         secret = secrets.token_hex(32)
         location: Message = {"version": PROTOCOL_VERSION, "secret": secret, "addresses": [], "port": 0}
-        security = Security(PLAIN) if allowed_interfaces is None else Security.read(os.environ)
+        security = Security(PLAIN) if allowed_interfaces is None else Security.read(environ)
         if security.problem:
             raise ValueError(security.problem)
         raise_descriptor_limit(_MAX_CLIENTS)
@@ -61,13 +71,17 @@ class TaskServer:
             self._listener = thread.listen("", 0)
             # The interfaces are named for the ranks' hosts, and this host may have none of them.
             usable = usable_interfaces(allowed_interfaces) or usable_interfaces()
-            addresses = [each for each in usable.values() if not is_loopback(each)] or [LOOPBACK]
+            addresses = [each for each in usable.values() if not is_loopback(each)] or [loopback()]
             location |= {"addresses": addresses, "port": self._listener.getsockname()[1]}
         self.location = json.dumps(location)
         thread.loop.call_soon_threadsafe(thread.spawn, self._serve(secret.encode()))
 
     def close(self) -> None:
         self._link_thread.close()
+
+    def take_notices(self) -> Iterator[Any]:
+        while self.notices:
+            yield pickle.loads(self.notices.popleft()[1])
 
     async def _serve(self, secret: bytes) -> None:
         with self._link_thread.failures_to(self._fail):
@@ -85,7 +99,7 @@ class TaskServer:
         try:
             header, data = await _receive(link)
             if data:
-                self.outcomes.append((header, data))
+                (self.notices if "notice" in header else self.outcomes).append((header, data))
             await _send(link, *(({}, b"") if data else self._task))
         except LinkError:
             raise
@@ -102,7 +116,11 @@ def report_outcome(location: str, header: Message, data: bytes) -> None:
     _request(location, header, data)
 
 
-def _request(location: str, header: Message, data: bytes) -> Payload:
+def send_notice(location: str, value: object, environ: Mapping[str, str] = os.environ) -> None:
+    _request(location, {"notice": True}, cloudpickle.dumps(value), environ)
+
+
+def _request(location: str, header: Message, data: bytes, environ: Mapping[str, str] = os.environ) -> Payload:
     server = json.loads(location)
     if server.get("version") != PROTOCOL_VERSION:
         raise EngineError("engine.run was called with another version of the engine than this host has")
@@ -116,7 +134,7 @@ def _request(location: str, header: Message, data: bytes) -> Payload:
         await _send(link, header, data)
         return await _receive(link)
 
-    with closing(LinkThread(0, 1, Security.read(os.environ), _TIMEOUT_SECONDS)) as thread:
+    with closing(LinkThread(0, 1, Security.read(environ), _TIMEOUT_SECONDS)) as thread:
         try:
             return thread.run(request(thread))
         except (LinkError, OSError) as error:

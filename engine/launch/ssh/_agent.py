@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
+from engine import _python_path
 from engine._errors import RESOURCE_ERRORS
 from engine.launch import _store_port
 from engine.launch._causes import shortage
@@ -77,11 +78,11 @@ class _Agent:
         os.write(2, b"this host has another version of the engine\n")
         self._is_over = True
 
-    def _listen(self, secret: str, host: str, allowed: Sequence[str]) -> None:
+    def _listen(self, secret: str, host: str, allowed: Sequence[str], prefers_ipv6: bool) -> None:
         from engine.net._probing import Prober  # it imports asyncio, which a job on one host does not need
 
         self._stop_listening()
-        self._prober = Prober(secret.encode(), host, allowed)
+        self._prober = Prober(secret.encode(), host, allowed, prefers_ipv6)
         _reply(self._prober.endpoints)
 
     def _probe(self, targets: Sequence[Sequence[Any]]) -> None:
@@ -105,6 +106,9 @@ class _Agent:
             os.chdir(folder)
         own = {key: value for key, value in os.environ.items() if not key.startswith(("ENGINE_", "HOROVOD_"))}
         environment = _torch_variables.without_inherited(own) | environment | {"PWD": os.getcwd()}
+        if "PYTHONPATH" in own:  # a cluster manager may have put the program's files there
+            folders = [*_python_path.folders(environment), *_python_path.folders(own)]
+            environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
         by_process = {int(key): own for key, own in rank_variables.items()}  # JSON's keys are text
         self._ranks.start(command, environment, by_process, windows, None)
 

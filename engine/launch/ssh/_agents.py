@@ -26,7 +26,9 @@ SSH_FAILED = 255  # ssh's own status for a failed connection
 _CLOSE_SECONDS = 5.0
 
 
-def cannot_start(hosts: Sequence[str]) -> str:
+def cannot_start(hosts: Sequence[str], options: SshOptions) -> str:
+    if options.agent_socket:
+        return f"cannot start the engine on {', '.join(hosts)}; it must be installed on every node"
     return (
         f"cannot start the engine on {', '.join(hosts)}; it needs ssh with no password, and the "
         f"engine installed for {sys.executable} there too"
@@ -100,13 +102,18 @@ class Agents(ABC):
         return {agent.host: agent.replies[-1] for agent in counts if self.by_host.get(agent.host) is agent}
 
     def _probe(
-        self, allowed: Mapping[str, Sequence[str]], groups: Sequence[Sequence[str]]
+        self,
+        allowed: Mapping[str, Sequence[str]],
+        groups: Sequence[Sequence[str]],
+        prefers_ipv6: bool = False,
     ) -> Steps[tuple[dict[str, _routes.Endpoints], _routes.Routes]]:
         """Let the hosts of each group try each other's addresses on their `allowed` interfaces.
 
         Returns what `_routes.choose` needs, for the hosts that have lasted to the end.
         """
-        requests = {host: ("listen", self._secret, host, names) for host, names in allowed.items()}
+        requests = {
+            host: ("listen", self._secret, host, names, prefers_ipv6) for host, names in allowed.items()
+        }
         endpoints = yield from self._ask(requests)
         targets: dict[str, list[_routes.Target]] = {host: [] for host in endpoints}
         for group in groups:

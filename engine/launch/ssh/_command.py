@@ -8,7 +8,9 @@ import sys
 
 from engine.launch._hosts import is_local
 from engine.launch._options import SshOptions
+from engine.launch.ssh import _agent_relay
 
+AGENT = sys.executable, "-m", "engine.launch.ssh._agent"
 _HOST_SPECIFIC = re.compile(
     r"SSH_.*|XDG_.*|DBUS_.*|DISPLAY|HOST|HOSTNAME|HOME|USER|LOGNAME|(OLD)?PWD|SHLVL|TMPDIR|_"
 )
@@ -25,7 +27,9 @@ def ssh_arguments(options: SshOptions) -> list[str]:
 
 
 def agent_command(host: str, options: SshOptions) -> list[str]:
-    agent = [sys.executable, "-m", "engine.launch.ssh._agent"]
+    if options.agent_socket:
+        return [sys.executable, "-I", "-S", _agent_relay.__file__, options.agent_socket, host]
+    agent = list(AGENT)
     if is_local(host):
         return agent
     ssh = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=15", *ssh_arguments(options)]

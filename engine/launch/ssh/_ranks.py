@@ -16,7 +16,7 @@ from engine.launch.ssh._agents import (
 )
 from engine.launch.ssh._connection import AgentConnection
 from engine.net import _torch_variables
-from engine.net._interfaces import INTERFACE_VARIABLE, LOOPBACK
+from engine.net._interfaces import INTERFACE_VARIABLE, loopback
 
 
 class RemoteRanks(Agents):
@@ -60,18 +60,30 @@ class RemoteRanks(Agents):
         if len(hosts) == 1:
             self._wait(self._ask({hosts[0]: ("ping",)}))
             return {}
-        endpoints, routes = self._wait(self._probe(dict.fromkeys(hosts, self._options.interfaces), [hosts]))
-        chosen = _routes.choose(endpoints, routes)
+        allowed = dict.fromkeys(hosts, self._options.interfaces)
+        endpoints, routes = self._wait(self._probe(allowed, [hosts]))
+        try:
+            chosen = _routes.choose(endpoints, routes)
+        except ValueError:  # an interface that has both kinds of address has offered its IPv4 one
+            tried = [each["addresses"] for each in endpoints.values()]
+            if tried == self._ipv6_offers(allowed):
+                raise
+            endpoints, routes = self._wait(self._probe(allowed, [hosts], prefers_ipv6=True))
+            chosen = _routes.choose(endpoints, routes)
         addresses = ",".join(endpoints[host]["addresses"][interface] for host, interface in chosen.items())
         return {
             host: {INTERFACE_VARIABLE: interface, RENDEZVOUS_VARIABLE: addresses}
             for host, interface in chosen.items()
         }
 
+    def _ipv6_offers(self, allowed: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+        endpoints, _ = self._wait(self._probe(allowed, [], prefers_ipv6=True))
+        return [each["addresses"] for each in endpoints.values()]
+
     def _find_store(self, network: Mapping[str, Mapping[str, str]], given_port: int) -> tuple[str, int]:
         """The address at which the other hosts have reached rank 0's host, and a port there."""
         first = next(iter(self.by_host))
-        address = network[first][RENDEZVOUS_VARIABLE].partition(",")[0] if network else LOOPBACK
+        address = network[first][RENDEZVOUS_VARIABLE].partition(",")[0] if network else loopback()
         return address, given_port or self._wait(self._ask({first: ("reserve_port",)}))[first]
 
     def _wait(self, steps: Steps[T]) -> T:
@@ -87,7 +99,9 @@ class RemoteRanks(Agents):
         """A static job needs every host, so one that has ended or is late raises ValueError."""
         if ended := [agent for agent in silent if agent.has_ended]:
             failure = ended[0].failure
-            raise ValueError(failure[1] if failure else cannot_start([agent.host for agent in ended]))
+            raise ValueError(
+                failure[1] if failure else cannot_start([agent.host for agent in ended], self._options)
+            )
         if is_late or self._job.is_stopping:
             raise ValueError(no_answer([agent.host for agent in silent], self._options))
         return True

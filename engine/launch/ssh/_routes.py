@@ -37,11 +37,7 @@ def choose(hosts: Mapping[str, Endpoints], routes: Routes) -> dict[str, str]:
         working = [each for each, address in addresses.items() if (name, address) not in failed]
         if not working:
             tried = [f"{each} ({at}) from {failed[name, at]}" for each, at in addresses.items()]
-            why = (
-                f"no answer on {', '.join(tried)}"
-                if tried
-                else "it has no such interface with an IPv4 address"
-            )
+            why = f"no answer on {', '.join(tried)}" if tried else "it has no such interface with an address"
             raise ValueError(f"the other hosts cannot reach {name}: {why}")
         route = routes.get((name, first, hosts[first]["addresses"][chosen[first]])) if chosen else None
         chosen[name] = next((each for each in working if addresses[each] == route), working[0])

@@ -1,0 +1,1 @@
+"""The tests that need PySpark and Java. `make suite-spark` runs them."""
