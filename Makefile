@@ -10,12 +10,12 @@ HOROVOD := ci/conda-env horovod python=3.9 horovod=0.28.1 'pytorch=2.1.*=cpu*' '
 # The tests spend a third of their time waiting, so there is one worker more than there are cores.
 WORKERS ?= $(shell echo $$(($$(nproc) < 8 ? $$(nproc) + 1 : 8)))
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
-# These have environments of their own. They run two at a time, the longest first.
-SUITES := $(addprefix suite-,tensorflow gpu-check jax mxnet-1 keras-on-torch ray spark)
+# These have environments of their own. They run side by side, the longest first.
+SUITES := $(addprefix suite-,jax tensorflow mxnet-1 gpu-check keras-on-torch ray spark)
 EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-extended keras-extended mxnet-2 gpu-benchmarks)
 # The demo reduces PyTorch's tensors on one host's CPUs, which takes about half of the compiled modules.
 NOT_FOR_DEMO := backends/(gloo|mpi|nccl|network)/|adapters/(mxnet|tensorflow)/|/xla/_(execution|handlers)|/_(simulation|tls)
-TWO_AT_A_TIME := --keep-going --no-print-directory --jobs=2 --output-sync
+SIDE_BY_SIDE := --keep-going --no-print-directory --output-sync
 WHERE_PRESENT = python tests/support/requirements.py $@
 
 .PHONY: $(SUITES) $(EXTENDED_SUITES) suite-main adapter-suites test test-all test-extended quick
@@ -30,14 +30,14 @@ test: environments lint
 test-all: test test-extended
 
 test-extended: everything sanitizers
-	ci/package-check $(MAKE) $(TWO_AT_A_TIME) $(EXTENDED_SUITES)
+	ci/package-check $(MAKE) $(SIDE_BY_SIDE) --jobs=2 $(EXTENDED_SUITES)
 
 quick:
 	ci/setup test
 	pytest $(PARALLEL) -m "not slow"
 
 adapter-suites:
-	$(MAKE) $(TWO_AT_A_TIME) $(SUITES)
+	$(MAKE) $(SIDE_BY_SIDE) --jobs=3 $(SUITES)
 
 suite-main:
 	pytest $(PARALLEL) -m "not extended"

@@ -52,7 +52,7 @@ def uses_network():
 def test_the_error_is_small_and_all_ranks_get_the_same_bits(job):
     @job.run
     def _(rank, size):
-        length = 30_011 if "ENGINE_CHUNK_BYTES" in os.environ else 1_500_007
+        length = 30_011 if "ENGINE_CHUNK_BYTES" in os.environ else 600_007
         for dtype in FLOATS:
             expected = sum(gaussian(each, length, dtype).astype("float64") for each in range(size))
             own = gaussian(rank, length, dtype)

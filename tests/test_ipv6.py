@@ -108,7 +108,7 @@ def test_a_host_that_has_both_kinds_of_address_uses_the_one_that_works(hosts):
     assert sums_in(output) == ["2.0"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_torchrun(hosts):
     torchrun = [sys.executable, "-m", "torch.distributed.run"]
     flags = ["--nnodes=2", f"--master-addr={hosts.address(0)}", "--no-python", sys.executable, "-c", SUM]

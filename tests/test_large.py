@@ -69,6 +69,7 @@ def test_the_engines_memory_does_not_grow_with_the_tensors(size):
             return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
         large, small = np.ones((8192, 8192), np.float32), [np.ones(256, np.float32) for _ in range(10_000)]
+        assert not engine.is_initialized()  # this imports the modules, which are not to be counted
         before = kib("VmRSS") - kib("RssFile")  # a forked rank maps the code of its libraries as it goes
         engine.init()
         engine.allreduce_(large)

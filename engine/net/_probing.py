@@ -25,7 +25,7 @@ _MAX_CONCURRENT = 64
 class Prober:
     """Answers the probes of other hosts until it is closed, and makes this host's own."""
 
-    def __init__(self, secret: bytes, host: str, allowed: Sequence[str], prefers_ipv6: bool) -> None:
+    def __init__(self, secret: bytes, host: str, allowed: Sequence[str], prefers_ipv6: bool = False) -> None:
         self._secret = secret
         self._link_thread = link_thread = LinkThread(0, MAX_RANKS, Security(PLAIN), _PROBE_SECONDS)
         with ExitStack() as undo:

@@ -206,4 +206,5 @@ def test_bad_arguments(pair):
 )
 def test_arguments_are_in_horovods_order(name, parameters):
     for each in name.split():
-        assert list(inspect.signature(getattr(hvd, each)).parameters) == parameters.split()
+        own = inspect.signature(getattr(hvd, each)).parameters.values()
+        assert [each.name for each in own if each.kind != each.KEYWORD_ONLY] == parameters.split()

@@ -75,7 +75,13 @@ def apply_steps(optimizer, weights, ranks, steps=range(4), overflow=None):
             variable.assign(value)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+# JAX compiles each operation of an eager step, which is slow.
+RARER = OPTIMIZERS.keys() - {"AdamW", "clipped", "Muon"} if ON_JAX else ()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.extended] * (each in RARER)) for each in OPTIMIZERS]
+)
 def test_any_optimizer_gives_the_one_process_result_and_state(pair, name):
     """With one weight, a rank owns nothing."""
 

@@ -28,6 +28,7 @@ def test_the_examples_and_the_samples_in_the_docs():
 @pytest.mark.slow
 @pytest.mark.needs("namespaces")
 @pytest.mark.timeout(240)
+@pytest.mark.extended
 def test_the_benchmark_runs_and_its_results_check_out():
     output = output_of(sys.executable, "benchmarks/tf_step.py", "--samples", "1", "--shallow", "perceptron")
     assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 3
