@@ -1,6 +1,6 @@
 """Train a GPT-2 on two hosts with a slow link, in float32, in int8 and by local steps. It makes namespaces.
 
-    python benchmarks/learning.py [--mbit 100] [--steps 600] [--every 50] [--text FILE] [--plot FILE]
+python benchmarks/learning.py [--mbit 100] [--steps 600] [--every 50] [--text FILE] [--plot FILE] [METHOD ...]
 
 The model has a token for each byte. The default text is the Python Software Foundation's language reference,
 which comes with Python. Every twentieth passage is held out, and the loss on those is measured off the clock.
@@ -21,6 +21,7 @@ import engine.torch as hvd
 
 LENGTH, BATCH, REPORT_EVERY = 128, 8, 50  # a rank's batch is that many passages of that many bytes
 METHODS = "float32", "int8", "local steps", "local steps in int8"
+AVERAGED = "local steps, averaged"  # the outer optimizer is SGD with a rate of 1; it runs only if it is named
 ALONE, GOAL = "no communication", 0.9
 Curve = list[tuple[float, float]]  # the seconds of training so far, and the loss
 
@@ -37,8 +38,9 @@ def new_training(
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, (0.9, 0.95), fused=True)
     compression = hvd.Compression.int8 if "int8" in method else hvd.Compression.none
     if method.startswith("local"):
+        outer = functools.partial(torch.optim.SGD, lr=1.0) if method == AVERAGED else None
         optimizer = hvd.LocalStepsOptimizer(
-            optimizer, model.named_parameters(), every, compression=compression
+            optimizer, model.named_parameters(), every, outer, compression=compression
         )
     elif method != ALONE:
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
@@ -104,7 +106,7 @@ def plot(curves: dict[str, Curve], options: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
     axes = (figure := Figure((7.5, 4), layout="constrained")).subplots()
-    for (method, curve), marker in zip(curves.items(), "osD^", strict=True):
+    for (method, curve), marker in zip(curves.items(), "osD^v", strict=False):
         axes.plot(
             *zip(*curve, strict=True), marker=marker, markersize=4, label=f"{method}: {curve[-1][1]:.3f}"
         )
@@ -122,7 +124,10 @@ if __name__ == "__main__":
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("methods", nargs="*", metavar="METHOD", help="only these, and no throughputs")
     options = parser.parse_args()
+    if unknown := set(options.methods) - {*METHODS, AVERAGED}:
+        parser.error(f"choose from {[*METHODS, AVERAGED]}, not {unknown}")
     if options.steps % options.every or options.steps % REPORT_EVERY:
         parser.error(f"--steps must be a multiple of --every and of {REPORT_EVERY}")
     # The topics repeat each other's paragraphs, which must not be both trained on and held out.
@@ -136,13 +141,16 @@ if __name__ == "__main__":
         hosts.limit_rate(f"{options.mbit}mbit")
         print(f"{len(text)} bytes of text")
         curves = {}
-        for method in METHODS:
+        for method in options.methods or METHODS:
             curves[method] = job.run(functools.partial(learn, text, options, method), timeout=7200)[0]
             print(
                 f"{method:<22}" + " ".join(f"{at:.0f} s: {loss:.3f}," for at, loss in curves[method]),
                 flush=True,
             )
-        for method, share in job.run(functools.partial(throughputs, text, options), timeout=7200)[0].items():
+        shares = (
+            [{}] if options.methods else job.run(functools.partial(throughputs, text, options), timeout=7200)
+        )
+        for method, share in shares[0].items():
             print(f"{method:<22}{share:.1%} of {ALONE} ({'goal' if share >= GOAL else 'MISSES'} {GOAL:.0%})")
     if options.plot:
         plot(curves, options)

@@ -180,7 +180,8 @@ class LocalStepsOptimizer(torch.optim.Optimizer):
         """Give each new parameter a start. That of a frozen one is empty until it is first trained."""
         known = len(self._parameters)
         if sum(len(group["params"]) for group in self.param_groups) > known:
-            self._parameters = [each for group in self.param_groups for each in group["params"]]
+            listed = {id(each): each for group in self.param_groups for each in group["params"]}
+            self._parameters = list(({id(each): each for each in self._parameters} | listed).values())
             self._starts += [
                 torch.nn.Parameter(_copy_of(each if each.requires_grad else each.new_empty(0)))
                 for each in self._parameters[known:]
