@@ -43,8 +43,10 @@ suite-main:
 	pytest $(PARALLEL) -m "not extended"
 suite-extended:
 	pytest -m extended
-suite-mxnet-1 suite-mxnet-2: suite-%:
-	.venv/$*/bin/python -m pytest tests/on_mxnet
+suite-mxnet-1:
+	.venv/mxnet-1/bin/python -m pytest -m "not extended" tests/on_mxnet
+suite-mxnet-2:
+	.venv/mxnet-2/bin/python -m pytest tests/on_mxnet
 suite-tensorflow:
 	.venv/tensorflow/bin/python -m pytest -m "not extended" tests/on_tensorflow
 suite-jax:

@@ -46,9 +46,14 @@ JOBS = {
     "ipc-3-small": ("ipc", 3, WINDOWS),
     "staged-2-small": ("staged", 2, WINDOWS),
 }
+# `make test` leaves these out, since others are much like them.
+EXTENDED = "shm-4", "gloo-4", "openmpi-2", "mpich-3", "nccl-1", "nccl-2-small-exact"
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=[pytest.mark.extended] * (each in EXTENDED)) for each in JOBS],
+)
 def job(request):
     backend, ranks, variables = JOBS[request.param]
     with job_on(backend, ranks, **variables) as job:

@@ -65,7 +65,7 @@ def test_a_plain_program_is_one_world_on_gloo(outcomes, library):
     ("way", "form", "name"),
     [
         ("engine run", "changed", "engine"),
-        ("torchrun", "changed", "engine"),
+        pytest.param("torchrun", "changed", "engine", marks=pytest.mark.extended),
         ("--torch", "unchanged", "gloo"),
     ],
 )

@@ -25,9 +25,8 @@ def assert_pattern(array, block):
         assert np.array_equal(part, block[: len(part)]), start
 
 
-@pytest.mark.parametrize(
-    "backend", ["shm", *(pytest.param(each, marks=pytest.mark.extended) for each in ("gloo", "openmpi"))]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("backend", ["shm", "gloo", "openmpi"])
 def test_tensors_past_2_gib(backend):
     def check(rank, size):
         own = pattern(LARGE, rank)

@@ -21,7 +21,7 @@ def test_samples_in_the_docs_run():
     check_samples(ROOT / "docs/mxnet.md")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_benchmark_runs_and_its_results_check_out():
     output = output_of(sys.executable, "benchmarks/gluon.py", "--samples", "1", "perceptron")
     assert len(re.findall(r"\((?:goal|MISSES) ", output)) == 2

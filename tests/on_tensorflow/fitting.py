@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import engine.keras as hvd
@@ -11,6 +12,8 @@ ON_JAX, ON_TENSORFLOW, ON_TORCH = (keras.backend.backend() == each for each in (
 RANDOM = np.random.default_rng(0)
 X, Y = (RANDOM.standard_normal((4, 2, 6, width), np.float32) for width in (5, 2))  # steps, ranks, rows
 layers, optimizers = keras.layers, keras.optimizers
+# For a test that starts processes of its own, and so is too slow to repeat on each back end in `make test`.
+extended_elsewhere = (lambda test: test) if ON_TENSORFLOW else pytest.mark.extended
 
 
 def new_model(optimizer, seed=0, middle=(), **options):

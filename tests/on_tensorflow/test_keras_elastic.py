@@ -8,7 +8,7 @@ import pytest
 
 import engine.keras as hvd
 from on_tensorflow.conftest import VARIABLES
-from on_tensorflow.fitting import IS_KERAS_3, X, Y, new_model
+from on_tensorflow.fitting import IS_KERAS_3, X, Y, extended_elsewhere, new_model
 from support.elastic import Faults, replacing_rank_0, say
 
 STEPS = 4  # in an epoch
@@ -57,6 +57,7 @@ def main():
 @pytest.mark.parametrize(
     "shard_state", [False, pytest.param(True, marks=pytest.mark.extended)][: 1 + IS_KERAS_3]
 )
+@extended_elsewhere
 def test_fit_goes_on_alone_and_with_a_newcomer_as_in_one_process(tmp_path, shard_state):
     plan = {"step": 7, "steps": 12, "shard_state": shard_state}
     veteran, newcomer = replacing_rank_0(tmp_path, __file__, variables=VARIABLES, **plan)

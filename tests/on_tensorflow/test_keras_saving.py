@@ -13,6 +13,7 @@ from on_tensorflow.fitting import (
     X,
     Y,
     assert_same,
+    extended_elsewhere,
     fit,
     layers,
     new_model,
@@ -45,6 +46,7 @@ print("loaded")
 """
 
 
+@extended_elsewhere
 def test_a_saved_model_resumes_here_and_loads_without_the_engine(pair, tmp_path):
     @pair.run
     def _(rank, size):

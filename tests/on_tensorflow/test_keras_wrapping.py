@@ -19,6 +19,7 @@ from on_tensorflow.fitting import (
     Y,
     assert_same,
     convert,
+    extended_elsewhere,
     fit,
     layers,
     new_model,
@@ -192,6 +193,7 @@ def test_each_copy_goes_on_from_the_originals_state_and_leaves_it_alone(pair, fa
             assert values(resumed.optimizer) == values(model.optimizer)
 
 
+@extended_elsewhere
 def test_loss_scalers_are_patched_late_and_are_as_before_for_an_unwrapped_optimizer():
     program = """
 import keras
