@@ -192,7 +192,8 @@ class RayExecutor:
         counts = {node: len(workers) for node, workers in by_node.items()}
         updates = []
         for node, ranks in rank_variables(counts, root_address, shared).items():
-            gpus = visible_gpus(ray.get([worker.get_gpu_ids.remote() for worker in by_node[node]]))
+            with_gpus = by_node[node] if self._resources.gpus else []
+            gpus = visible_gpus(ray.get([worker.get_gpu_ids.remote() for worker in with_gpus]))
             updates += [self.workers[rank].update_env_vars.remote(gpus | own) for rank, own in ranks.items()]
         ray.get(updates)
 

@@ -41,6 +41,7 @@ class LocalStepsOptimizer(torch.optim.Optimizer):
     """
 
     __module__ = "engine.torch"
+    takes_local_steps = True
     param_groups, state, defaults = map(_of_inner, ("param_groups", "state", "defaults"))
     grad_scale, found_inf = map(_of_inner, ("grad_scale", "found_inf"))  # GradScaler's, for a fused optimizer
 

@@ -55,7 +55,7 @@ def DistributedOptimizer(
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, Distributed):
         raise ValueError("the optimizer is already a DistributedOptimizer")
-    if hasattr(type(optimizer), "finish_round"):
+    if hasattr(optimizer, "takes_local_steps"):
         raise ValueError("a LocalStepsOptimizer is distributed already")
     # SparseAdam refuses dense gradients, and Horovod makes them sparse again.
     sparse_as_dense = sparse_as_dense and not isinstance(optimizer, torch.optim.SparseAdam)

@@ -25,7 +25,7 @@ from engine.launch.function._task_rank import run_rank as run_rank
 from engine.launch.function._task_server import VARIABLE
 from engine.launch.function._task_server import TaskServer as TaskServer
 from engine.net._addresses import split_port as split_port
-from engine.net._interfaces import INTERFACE_VARIABLE
+from engine.net._interfaces import INTERFACE_VARIABLE, split_names
 from engine.net._placement import shm_domain as shm_domain
 
 shutdown = engine.shutdown
@@ -33,7 +33,7 @@ TASK_SERVER_VARIABLE = VARIABLE
 
 
 def interface_list(interfaces: str | Iterable[str] | None) -> list[str]:
-    return interfaces.replace(",", " ").split() if isinstance(interfaces, str) else sorted(interfaces or ())
+    return split_names(interfaces) if isinstance(interfaces, str) else sorted(interfaces or ())
 
 
 def settings_with(given: Mapping[str, object] | None) -> dict[str, str]:

@@ -59,7 +59,7 @@ def usable_interfaces(allowed: Sequence[str] = (), prefers_ipv6: bool = False) -
 
 def allowed_interfaces(environ: Mapping[str, str]) -> list[str]:
     """The interfaces to which the user has limited the job. The list is empty if there is no limit."""
-    return _split(environ.get(_variable_in(environ), ""))
+    return split_names(environ.get(_variable_in(environ), ""))
 
 
 def chosen_address(environ: Mapping[str, str], prefers_ipv6: bool = False) -> str | None:
@@ -91,8 +91,8 @@ def address_towards(server: tuple[str, int]) -> str:
 
 
 def _variable_in(environ: Mapping[str, str]) -> str:
-    return INTERFACE_VARIABLE if _split(environ.get(INTERFACE_VARIABLE, "")) else "HOROVOD_GLOO_IFACE"
+    return INTERFACE_VARIABLE if split_names(environ.get(INTERFACE_VARIABLE, "")) else "HOROVOD_GLOO_IFACE"
 
 
-def _split(names: str) -> list[str]:
+def split_names(names: str) -> list[str]:
     return names.replace(",", " ").split()
