@@ -30,7 +30,7 @@ def _record(call: Callable[..., Any], flags: int, tensors: Any, arguments: Any, 
     return list(results)
 
 
-collectives = Collectives[torch.Tensor](TENSORS, _run)
+collectives = Collectives[torch.Tensor](TENSORS, _run, "requires_grad")
 
 
 class _Collective(torch.autograd.Function):

@@ -54,6 +54,8 @@ cdef cppclass Operation:
     vector[SegmentList] sends
     vector[SegmentList] receives
     int64_t longest  # the length in bytes of the longest segment list on any rank
+    # If this is not empty, what each rank sends to this one is contiguous, at that address in its own process.
+    vector[const char*] addresses
     # If this is set, an allreduce travels as int8, and each of its tensors is padded to whole blocks.
     const Quantizer* quantizer
     SegmentList errors  # this rank's rounding errors, as a float32 for each element; or empty if not kept
@@ -67,6 +69,7 @@ cdef class Backend:
     # forbids that if its own allreduce would give different bits.
     cdef bint forbids_payloads
     cdef bint uses_network
+    cdef bint uses_addresses  # those of an `Operation`
     cdef int64_t payload_limit  # if not 0, messages have that much more room, for a tensor to travel in
     cdef int64_t allreduce_limit  # if not 0, a larger allreduce is faster as an operation
     cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones

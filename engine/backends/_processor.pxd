@@ -6,3 +6,11 @@ cdef extern from "engine/backends/processor.hpp" namespace "engine" nogil:
     void copy_bytes(char* target, const char* source, int64_t bytes)
     void copy_non_temporal(char* target, const char* source, int64_t bytes)
     void finish_non_temporal()
+
+    struct Swap:
+        char* received
+        char* shared
+        const char* next
+        char* kept
+        const char* own
+    int64_t swap_bytes(const Swap& swap, int64_t bytes, bint is_non_temporal)

@@ -19,21 +19,44 @@ inline bool has_cache_per_core_group() {
 #endif
 }
 
+constexpr int64_t kLine = 64, kBlock = 4 * kLine;
+typedef long long Vector16 __attribute__((vector_size(16)));
+typedef long long Vector32 __attribute__((vector_size(32)));
+
+// A load that follows a non-temporal store to the same offset of another page waits for it, and tensors mostly
+// start at about the same offset. Loading a whole block first makes that rare.
+template <class Vector, bool kNonTemporal>
+__attribute__((always_inline)) inline void copy_block(char* target, const char* source) {
+  constexpr size_t kCount = kBlock / sizeof(Vector);
+  Vector values[kCount];
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kCount; ++i) {
+    Vector value;
+    std::memcpy(&value, source + i * sizeof value, sizeof value);
+    values[i] = value;
+  }
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kCount; ++i) {
+    const Vector value = values[i];
+#if defined(__x86_64__)
+    if constexpr (kNonTemporal) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target) + i, value);
+      continue;
+    }
+#endif
+    std::memcpy(target + i * sizeof value, &value, sizeof value);
+  }
+}
+
 template <bool kNonTemporal>
 void copy_by_lines(char* target, const char* source, int64_t bytes) {
 #if defined(__x86_64__)
-  constexpr int64_t kLine = 64;
-  if (bytes >= 4 * kLine) {
+  if (bytes >= kBlock) {
     const int64_t head = -reinterpret_cast<uintptr_t>(target) % kLine;
     std::memcpy(target, source, head);
     target += head, source += head, bytes -= head;
-    for (; bytes >= kLine; target += kLine, source += kLine, bytes -= kLine) {
-      __m128i line[4];
-      auto* out = reinterpret_cast<__m128i*>(target);
-      for (int i = 0; i < 4; ++i) line[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source) + i);
-      for (int i = 0; i < 4; ++i) {
-        kNonTemporal ? _mm_stream_si128(out + i, line[i]) : _mm_store_si128(out + i, line[i]);
-      }
+    for (; bytes >= kBlock; target += kBlock, source += kBlock, bytes -= kBlock) {
+      copy_block<Vector16, kNonTemporal>(target, source);
     }
   }
 #endif
@@ -61,6 +84,50 @@ inline void finish_non_temporal() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
+}
+
+// Three copies of one length, which two ranks make together: `shared` goes to `received`, `next` then goes to
+// `shared`, and `own` goes to `kept`. One loop is faster than three, because each shared cache line moves
+// between the cores only once, and the local copies run while it is on its way.
+struct Swap {
+  char* received;
+  char* shared;
+  const char* next;  // or null
+  char* kept;  // or null
+  const char* own;
+};
+
+template <class Vector, bool kNonTemporal>
+__attribute__((always_inline)) inline void swap_lines(const Swap swap, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kBlock) {
+    copy_block<Vector, kNonTemporal>(swap.received + at, swap.shared + at);
+    if (swap.next) copy_block<Vector, false>(swap.shared + at, swap.next + at);
+    if (swap.kept) copy_block<Vector, kNonTemporal>(swap.kept + at, swap.own + at);
+  }
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) inline void swap_lines_with_avx2(const Swap& swap, int64_t bytes) {
+  swap_lines<Vector32, false>(swap, bytes);
+}
+#endif
+
+// Copies whole blocks only, and returns their bytes. Non-temporal stores, which are for the two results,
+// need aligned addresses, so without those nothing is copied.
+inline int64_t swap_bytes(const Swap& swap, int64_t bytes, bool is_non_temporal) {
+  bytes -= bytes % kBlock;
+  if (is_non_temporal) {
+    if ((uintptr_t(swap.received) | uintptr_t(swap.kept)) % 16) return 0;
+    swap_lines<Vector16, true>(swap, bytes);
+    finish_non_temporal();
+#if defined(__x86_64__)
+  } else if (__builtin_cpu_supports("avx2")) {
+    swap_lines_with_avx2(swap, bytes);
+#endif
+  } else {
+    swap_lines<Vector16, false>(swap, bytes);
+  }
+  return bytes;
 }
 
 }  // namespace engine

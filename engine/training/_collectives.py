@@ -1,96 +1,36 @@
-"""The collectives' public signatures, which are Horovod's, for any family of arrays."""
+"""The collectives' public signatures, which are Horovod's, for any family of arrays.
 
-from collections.abc import Callable, Sequence
+The grouped calls are here, and `_tensor_calls.pyx` has those on one tensor.
+"""
+
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from engine.core.calls import _calls
-from engine.core.calls._calls import ASYNC, BLOCKING, GROUPED, IN_PLACE, WITHOUT_SPLITS
+from engine.core.calls._calls import ASYNC, GROUPED, IN_PLACE
 from engine.core.calls._reduce_ops import Average
 from engine.core.session._process_set import ProcessSet, global_process_set
 from engine.core.tensors._arrays import NUMPY_ARRAYS
-from engine.core.tensors._layouts import Arrays
-from engine.training._allreduces import Allreduces
-from engine.training._arguments import WrongKindError
-from engine.training._compression import Compressor, NoneCompressor, is_int8, op_with, with_compression
+from engine.training._compression import Compressor, NoneCompressor
+from engine.training._tensor_calls import TensorCalls
 
 T = TypeVar("T")
 
 
-def _with_splits(run: Callable[..., Any], *arguments: Any) -> Any:
-    """Run an alltoall. Its TypeError is also a ValueError, as Horovod's programs expect for bad splits."""
-    try:
-        return run(_calls.alltoall, *arguments)
-    except TypeError as error:
-        raise WrongKindError(*error.args) from None
-
-
-class Collectives(Allreduces[T]):
+class Collectives(TensorCalls[T]):
     """The collectives for one family of arrays. `engine` and `engine.torch` export them as functions.
 
     A trailing underscore means in place. An `_async` form returns a handle for `synchronize`.
     A `grouped_` form takes a sequence of tensors, which complete together.
 
     The blocking forms that are not in place go through `differentiable`, which takes one of the
-    functions of `calls` and its arguments. A framework with gradients records the call there.
+    functions of `calls` and its arguments. A framework with gradients records the call there. If its
+    tensors have an attribute that says whether they need that, `gradient_flag` is its name.
     """
-
-    def __init__(self, arrays: Arrays, differentiable: Callable[..., Any] | None = None) -> None:
-        super().__init__(arrays)
-        self._differentiable = differentiable
-        self._blocking = differentiable or self._run
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Support pickling, since `engine.run` pickles a function with the calls that it has imported."""
-        return Collectives, (self._arrays, self._differentiable)
-
-    def _run(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        return call(self._arrays, *arguments)
-
-    def _compressed(
-        self,
-        compression: type[Compressor],
-        call: Callable[..., Any],
-        flags: int,
-        tensors: Any,
-        *arguments: Any,
-    ) -> Any:
-        if compression is NoneCompressor:
-            return self._blocking(call, flags, tensors, *arguments)
-        if is_int8(compression):
-            name, process_set, *average, op, prescale, postscale = arguments  # a reducescatter has no average
-            how = *[None] * len(average), op_with(compression, op, *average), prescale, postscale
-            return self._blocking(call, flags, tensors, name, process_set, *how)
-        if not flags & GROUPED:
-            sent, context = compression.compress(tensors)
-            return compression.decompress(self._blocking(call, flags, sent, *arguments), context)
-        return with_compression(
-            compression, tensors, lambda sent: self._blocking(call, flags, sent, *arguments)
-        )
-
-    def allreduce(
-        self,
-        tensor: T,
-        average: bool | None = None,
-        name: str | None = None,
-        compression: type[Compressor] = NoneCompressor,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> T:
-        """postscale_factor * op(prescale_factor * tensor) over the ranks. The default op is Average."""
-        return self._compressed(
-            compression,
-            _calls.allreduce,
-            BLOCKING,
-            tensor,
-            name,
-            process_set,
-            average,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
+        return Collectives, (self._arrays, self._differentiable, self._gradient_flag)
 
     def grouped_allreduce(
         self,
@@ -186,18 +126,6 @@ class Collectives(Allreduces[T]):
             postscale_factor,
         )
 
-    def allgather(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> T:
-        """Concatenate the ranks' tensors along their first dimension, in which they may differ."""
-        return self._blocking(_calls.allgather, BLOCKING, tensor, name, process_set)
-
-    def allgather_async(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> int:
-        """Start `allgather`, and return a handle."""
-        return _calls.allgather(self._arrays, ASYNC, tensor, name, process_set)
-
     def grouped_allgather(
         self, tensors: Sequence[T], name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> list[T]:
@@ -209,30 +137,6 @@ class Collectives(Allreduces[T]):
     ) -> int:
         """Start `allgather` of each tensor, and return a handle."""
         return _calls.allgather(self._arrays, GROUPED | ASYNC, tensors, name, process_set)
-
-    def broadcast(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> T:
-        """Return the tensor of `root_rank`, which is a global rank even with a process set."""
-        return self._blocking(_calls.broadcast, BLOCKING, tensor, name, process_set, root_rank)
-
-    def broadcast_(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> T:
-        """`broadcast`, in place."""
-        return _calls.broadcast(self._arrays, IN_PLACE, tensor, name, process_set, root_rank)
-
-    def broadcast_async(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> int:
-        """Start `broadcast`, and return a handle."""
-        return _calls.broadcast(self._arrays, ASYNC, tensor, name, process_set, root_rank)
-
-    def broadcast_async_(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> int:
-        """Start `broadcast`, in place, and return a handle."""
-        return _calls.broadcast(self._arrays, ASYNC | IN_PLACE, tensor, name, process_set, root_rank)
 
     def grouped_broadcast(
         self,
@@ -276,28 +180,6 @@ class Collectives(Allreduces[T]):
             self._arrays, GROUPED | ASYNC | IN_PLACE, tensors, name, process_set, root_rank
         )
 
-    def alltoall(
-        self,
-        tensor: T,
-        splits: Any = None,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> Any:
-        """Send `splits[i]` rows to member i, or equal parts. With `splits`, also return the rows received."""
-        if splits is None:
-            return self._blocking(_calls.alltoall, WITHOUT_SPLITS, tensor, name, process_set, None)[0]
-        return _with_splits(self._blocking, BLOCKING, tensor, name, process_set, splits)
-
-    def alltoall_async(
-        self,
-        tensor: T,
-        splits: Any = None,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `alltoall`, and return a handle. A result is (tensor, rows received)."""
-        return _with_splits(self._run, ASYNC, tensor, name, process_set, splits)
-
     def grouped_alltoall(
         self,
         tensors: Sequence[T],
@@ -318,43 +200,6 @@ class Collectives(Allreduces[T]):
     ) -> int:
         """Start `alltoall` of each tensor, and return a handle. A result is (tensor, rows received)."""
         return _calls.alltoall(self._arrays, GROUPED | ASYNC, tensors, name, process_set, splits)
-
-    def reducescatter(
-        self,
-        tensor: T,
-        name: str | None = None,
-        compression: type[Compressor] = NoneCompressor,
-        op: int = Average,
-        process_set: ProcessSet = global_process_set,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-    ) -> T:
-        """Reduce, and return this rank's share of the rows. Spare rows go to the lowest ranks."""
-        return self._compressed(
-            compression,
-            _calls.reducescatter,
-            BLOCKING,
-            tensor,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-
-    def reducescatter_async(
-        self,
-        tensor: T,
-        name: str | None = None,
-        op: int = Average,
-        process_set: ProcessSet = global_process_set,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-    ) -> int:
-        """Start `reducescatter`, and return a handle."""
-        return _calls.reducescatter(
-            self._arrays, ASYNC, tensor, name, process_set, op, prescale_factor, postscale_factor
-        )
 
     def grouped_reducescatter(
         self,

@@ -101,7 +101,7 @@ def _keeping_earlier_keys(parameters: dict[str, Any], prefix: str) -> dict[str, 
 def _forget_rounding_errors(process_set: ProcessSet, label: str) -> None:
     if (port := process_set._port) is not None:
         for separator in "/#":
-            port.comm.executor.error_feedback.forget(label + separator)
+            port.comm.executor.builder.error_feedback.forget(label + separator)
 
 
 class Namespace:

@@ -9,10 +9,10 @@ from libc.stdint cimport INT64_MAX
 
 from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._mapping cimport round_up
-from engine.backends._processor cimport copy_non_temporal, finish_non_temporal
+from engine.backends._processor cimport Swap, copy_non_temporal, finish_non_temporal, swap_bytes
 from engine.backends._segment_lists cimport (
-    Contributions, SegmentList, address_of_range, bytes_within, copy_range, move_non_temporal, read_range,
-    reduce_range, write_range,
+    Contributions, Run, SegmentList, address_of_range, bytes_within, copy_range, move_non_temporal,
+    read_range, reduce_range, run_at, write_range,
 )
 from engine.backends.shm._channel cimport INLINE_BYTES, buffer_at, inline_buffer
 
@@ -23,7 +23,7 @@ cdef enum:
     # A broadcast is split into at least this many chunks, of at least this size, so that the root's writes
     # overlap with the others' reads.
     PIPELINED_CHUNKS = 4
-    LEAST_PIPELINED_BYTES = 16384
+    LEAST_PIPELINED_BYTES = 32768
 
 
 cdef inline int64_t offset(const Transfer* t) noexcept nogil:
@@ -56,9 +56,12 @@ cdef inline bint receives_in_turn(const Transfer* t) noexcept nogil:
     return offset(t) < (op.receives[1 - own] if op.kind in (ALLGATHER, ALLTOALL) else op.receives[0]).bytes
 
 
-cdef void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t at) noexcept nogil:
+cdef inline void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t at) noexcept nogil:
     """Copy a range to that position in this rank's buffer."""
-    cdef char* target = buffer_of(t, t.channel.rank) + at
+    put_in(t, buffer_of(t, t.channel.rank) + at, source, start, bytes)
+
+
+cdef void put_in(Transfer* t, char* target, SegmentList* source, int64_t start, int64_t bytes) noexcept nogil:
     bytes = bytes_within(source, start, bytes)
     t.bytes_written += bytes
     if bytes >= t.least_non_temporal and not receives_in_turn(t):
@@ -76,14 +79,14 @@ cdef void take(Transfer* t, SegmentList* target, int64_t start, int64_t bytes, c
         write_range(target, start, bytes, source)
 
 
-cdef void keep(Transfer* t, SegmentList* source, SegmentList* target) noexcept nogil:
-    """Copy the chunk that this rank sends to itself."""
-    cdef int64_t bytes = bytes_within(source, offset(t), t.chunk)
-    cdef char* data = address_of_range(source, offset(t), bytes) if bytes and t.has_large_result else NULL
+cdef void keep(Transfer* t, SegmentList* source, SegmentList* target, int64_t done=0) noexcept nogil:
+    """Copy the chunk that this rank sends to itself, except for its first `done` bytes."""
+    cdef int64_t start = offset(t) + done, bytes = bytes_within(source, start, t.chunk - done)
+    cdef char* data = address_of_range(source, start, bytes) if bytes and t.has_large_result else NULL
     if data == NULL:
-        copy_range(source, target, offset(t), bytes)
-    elif data != address_of_range(target, offset(t), bytes):
-        move_non_temporal(target, offset(t), bytes, data, False)
+        copy_range(source, target, start, bytes)
+    elif data != address_of_range(target, start, bytes):
+        move_non_temporal(target, start, bytes, data, False)
 
 
 cdef void reduce(
@@ -150,6 +153,58 @@ cdef void read_alltoall(Transfer* t) noexcept nogil:
 
 cdef void read_reducescatter(Transfer* t) noexcept nogil:
     reduce(t, &t.operation.sends[t.channel.rank], offset(t), t.chunk, share_of(t, t.channel.rank), NULL, -1)
+
+
+# Allgather and alltoall between two ranks. Only the first chunk is written separately. Each later one is
+# written over the peer's chunk while that is read, because the two ranks swap buffers for the next step.
+
+cdef inline SegmentList* sent_to(const Transfer* t, int rank) noexcept nogil:
+    return &t.operation.sends[rank if t.operation.kind == ALLTOALL else 0]
+
+
+cdef void write_first_for_peer(Transfer* t) noexcept nogil:
+    if t.index == 0:
+        put(t, sent_to(t, 1 - t.channel.rank), 0, t.chunk, 0)
+
+
+cdef inline char* narrow_to_run(SegmentList* seglist, int64_t start, int64_t* bytes) noexcept nogil:
+    """Shorten the range to what is contiguous, and return its address. Past the list's end, return NULL."""
+    if start >= seglist.bytes:
+        return NULL
+    cdef Run run = run_at(seglist, start, bytes[0])
+    bytes[0] = 0 if run.data == NULL else run.bytes
+    return run.data
+
+
+cdef int64_t swap_in_one_loop(Transfer* t) noexcept nogil:
+    """Make all of the step's copies together for as long as that can be, and return the bytes of each."""
+    cdef int own = t.channel.rank, peer = 1 - own
+    cdef SegmentList* received = &t.operation.receives[peer]
+    cdef int64_t end = bytes_within(received, offset(t), t.chunk), done = 0, bytes = end, start
+    cdef Swap swap
+    while bytes and done < end:
+        start, bytes = offset(t) + done, end - done
+        swap.shared = buffer_of(t, peer) + done
+        swap.received = narrow_to_run(received, start, &bytes)
+        swap.next = narrow_to_run(sent_to(t, peer), start + t.chunk, &bytes)
+        swap.own = narrow_to_run(sent_to(t, own), start, &bytes)
+        swap.kept = narrow_to_run(&t.operation.receives[own], start, &bytes)
+        if swap.kept == swap.own:
+            swap.kept = NULL
+        bytes = swap_bytes(swap, bytes, t.has_large_result)
+        t.bytes_read += bytes
+        t.bytes_written += 0 if swap.next == NULL else bytes
+        done += bytes
+    return done
+
+
+cdef void swap_with_peer(Transfer* t) noexcept nogil:
+    cdef int own = t.channel.rank, peer = 1 - own
+    cdef int64_t done = swap_in_one_loop(t), start = offset(t) + done, left = t.chunk - done
+    if left:
+        keep(t, sent_to(t, own), &t.operation.receives[own], done)
+        take(t, &t.operation.receives[peer], start, left, buffer_of(t, peer) + done)
+        put_in(t, buffer_of(t, peer) + done, sent_to(t, peer), start + t.chunk, left)
 
 
 # Allreduce by reading all: each rank writes its chunk, and reduces the chunks of all ranks. With two ranks,
@@ -236,6 +291,8 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
         if not t.tuning.is_oversubscribed:
             t.chunk = max(round_up(longest // PIPELINED_CHUNKS, CACHE_LINE), LEAST_PIPELINED_BYTES)
             t.chunk = min(t.chunk, buffer_bytes)
+    elif size == 2 and operation.kind in (ALLGATHER, ALLTOALL):
+        t.write, t.read = write_first_for_peer, swap_with_peer
     elif operation.kind == ALLGATHER:
         t.write, t.read = write_chunk, read_allgather
     elif operation.kind == ALLTOALL or operation.kind == REDUCESCATTER:

@@ -22,11 +22,9 @@ from engine.backends.shm._channel cimport (
 from engine.backends.shm._liveness cimport LivenessTable, liveness_bytes
 from engine.backends.shm._segments cimport ShmSegment, ShmSegments, claim_segment
 from engine.backends.shm._single_copy cimport (
-    FALL_BACK, OFF, SingleCopy, advance_single_copy, choose_single_copy,
+    FALL_BACK, OFF, Identity, SingleCopy, advance_single_copy, choose_single_copy, open_single_copy,
 )
 from engine.backends.shm._tuning cimport Host, Tuning, describe_host, tune
-
-import secrets
 
 from engine._topology import has_several_numa_nodes
 
@@ -168,7 +166,8 @@ cdef class ShmFabric(Fabric):
         message_limit += tuning.payload_limit
         cdef int64_t control_bytes = round_up(sizeof(ControlBlock) + message_limit, 128) + INLINE_BYTES
         cdef int64_t buffer_bytes = tuning.buffer_bytes
-        cdef int64_t bytes = whole_pages(2 * size * (buffer_bytes + control_bytes))
+        cdef int64_t identities_at = 2 * size * (buffer_bytes + control_bytes)
+        cdef int64_t bytes = whole_pages(identities_at + size * sizeof(Identity))
 
         cdef ShmBackend backend = ShmBackend()
         backend.liveness = self.liveness
@@ -189,10 +188,12 @@ cdef class ShmFabric(Fabric):
         for rank in ranks:
             backend.channel.doorbells.push_back(self.liveness.doorbell(rank))
             backend.channel.halted_flags.push_back(self.liveness.halted_flag(rank))
-        backend.transfer.channel = backend.single_copy.channel = &backend.channel
+        backend.transfer.channel = &backend.channel
         backend.transfer.parts.resize(size)
-        backend.single_copy.cookie = secrets.randbits(64)
-        backend.single_copy.is_recognised.resize(size)
+        open_single_copy(
+            &backend.single_copy, &backend.channel, <Identity*>(backend.mapping.data + identities_at)
+        )
+        backend.uses_addresses = tuning.single_copy_kinds != 0
         if size > 2 and has_several_numa_nodes():
             touch_incoming_shares(&backend.channel)
         return backend

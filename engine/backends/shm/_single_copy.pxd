@@ -14,12 +14,20 @@ cdef enum Phase:
     OFF, OFFERING, OFFERED, READING, REPORTED
 
 
+# A rank writes this when it opens the channel. The cookie is a random number, by which peers recognise it.
+cdef struct Identity:
+    int64_t pid
+    uint64_t cookie
+    uint64_t* cookie_address
+
+
 cdef cppclass SingleCopy:
     Channel* channel
     Operation* operation
     Phase phase
     bint is_forbidden  # the kernel has refused one of the ranks, so none tries again
-    uint64_t cookie  # a random number, by which the peers recognise this process
+    uint64_t cookie
+    Identity* identities  # by rank, in shared memory
     vector[char] is_recognised  # by rank
     int outcome  # of this rank's reading so far
     int distance  # from this rank to the one that it is reading from
@@ -29,5 +37,6 @@ cdef cppclass SingleCopy:
     int64_t bytes_read  # over all operations
 
 
+cdef int open_single_copy(SingleCopy* copy, Channel* channel, Identity* identities) except -1
 cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tuning* tuning) noexcept nogil
 cdef int advance_single_copy(SingleCopy* copy) noexcept nogil

@@ -2,7 +2,8 @@
 
 In a first step, each rank publishes an *offer*, which lists the contiguous *pieces* that it sends. Each then
 reads what it receives, and reports the outcome in a second step. Unless all have succeeded, all run the
-operation again through the buffers, which is safe because no input has changed.
+operation again through the buffers, which is safe because no input has changed. If the round has already
+carried the tensors' addresses, the first step is left out.
 
 No rank ever writes to another's memory, because a rank that halts frees its tensors without waiting.
 """
@@ -15,6 +16,8 @@ from engine.backends._interface cimport ALLTOALL, BLOCKED, BROADCAST, DONE, MOVE
 from engine.backends._segment_lists cimport Run, Segment, SegmentList, copy_range, run_at
 from engine.backends._sync cimport load
 from engine.backends.shm._channel cimport all_published, buffer_at, inline_buffer, publish
+
+import secrets
 
 
 cdef extern from "<sys/uio.h>" nogil:
@@ -31,13 +34,15 @@ cdef enum Outcome:
 
 
 cdef struct Offer:  # followed by the index of each list's first piece, one more, and then the pieces
-    int64_t pid  # 0 if this rank cannot take part
-    uint64_t cookie
-    uint64_t* cookie_address
+    int64_t takes_part
 
 
 cdef inline int send_lists(const SingleCopy* copy) noexcept nogil:
     return copy.channel.size if copy.operation.kind == ALLTOALL else 1
+
+
+cdef inline bint is_sender(const SingleCopy* copy) noexcept nogil:
+    return copy.operation.kind != BROADCAST or copy.operation.root == copy.channel.rank
 
 
 cdef inline Offer* offer_of(const SingleCopy* copy, int rank) noexcept nogil:
@@ -59,6 +64,13 @@ cdef SegmentList* received_from(const SingleCopy* copy, int rank) noexcept nogil
     return &copy.operation.receives[0] if rank == copy.operation.root else NULL
 
 
+cdef int open_single_copy(SingleCopy* copy, Channel* channel, Identity* identities) except -1:
+    copy.channel, copy.identities, copy.cookie = channel, identities, secrets.randbits(64)
+    copy.is_recognised.resize(channel.size)
+    identities[channel.rank] = Identity(getpid(), copy.cookie, &copy.cookie)
+    return 0
+
+
 cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tuning* tuning) noexcept nogil:
     """The choice depends only on values that are the same on all ranks."""
     cdef bint is_chosen = (
@@ -66,6 +78,13 @@ cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tunin
         and not copy.is_forbidden and tuning.least_single_copy <= operation.longest <= tuning.most_single_copy
     )
     copy.operation, copy.phase = operation, OFFERING if is_chosen else OFF
+    if is_chosen and has_addresses(copy):
+        copy.outcome = SUCCEEDED if can_receive(copy) else FAILED
+        start_reading(copy)
+
+
+cdef inline bint has_addresses(const SingleCopy* copy) noexcept nogil:
+    return not copy.operation.addresses.empty()
 
 
 cdef int advance_single_copy(SingleCopy* copy) noexcept nogil:
@@ -80,16 +99,16 @@ cdef int advance_single_copy(SingleCopy* copy) noexcept nogil:
         if not all_published(channel):
             return status
         for rank in range(channel.size):
-            if copy.outcome == <int>FAILED or rank != channel.rank and offer_of(copy, rank).pid == 0:
+            if copy.outcome == <int>FAILED or rank != channel.rank and not offer_of(copy, rank).takes_part:
                 end_first_step(copy)
                 copy.phase = OFF
                 return FALL_BACK
-        copy.phase, copy.distance = READING, 0
-        start_next_rank(copy)
+        start_reading(copy)
     if copy.phase == READING:
         if read_slice(copy):
             return MOVED
-        end_first_step(copy)
+        if not has_addresses(copy):
+            end_first_step(copy)
         inline_buffer(channel, channel.rank)[0] = copy.outcome
         publish(channel, False)
         copy.phase, status = REPORTED, MOVED
@@ -117,48 +136,52 @@ cdef bint write_offer(SingleCopy* copy) noexcept nogil:
     cdef iovec* pieces = pieces_in(copy, offer)
     cdef int64_t room = (<char*>offer + copy.channel.buffer_bytes - <char*>pieces) // <int64_t>sizeof(iovec)
     cdef int64_t count = 0
-    cdef bint sends = op.kind != BROADCAST or op.root == copy.channel.rank
     cdef Segment segment
     cdef int index
-    offer.pid = 0
+    offer.takes_part = False
     for index in range(send_lists(copy)):
         firsts_in(offer)[index] = count
         if (<int64_t>op.sends[index].segments.size() - 1) * LEAST_MEAN_PIECE > op.sends[index].bytes:
             return False
         for segment in op.sends[index].segments:
-            if not sends:
+            if not is_sender(copy):
                 break
             if count >= room or segment.view.data == NULL or not segment.view.axes.empty():
                 return False
             pieces[count] = iovec(segment.view.data + segment.first, segment.end - segment.start)
             count += 1
     firsts_in(offer)[send_lists(copy)] = count
-    if not can_receive(copy, pieces, count):
-        return False
-    offer[0] = Offer(getpid(), copy.cookie, &copy.cookie)
-    return True
+    offer.takes_part = can_receive(copy)
+    return offer.takes_part
 
 
-cdef bint can_receive(SingleCopy* copy, const iovec* pieces, int64_t count) noexcept nogil:
+cdef bint can_receive(SingleCopy* copy) noexcept nogil:
     """Whether the results are contiguous, and apart from what the peers will be reading."""
     cdef SegmentList* seglist
     cdef Segment segment
-    cdef char* start
-    cdef int64_t i
     cdef int rank
     for rank in range(copy.channel.size):
         seglist = received_from(copy, rank)
         if seglist == NULL or rank == copy.channel.rank and copy.operation.kind != ALLTOALL:
             continue
         for segment in seglist.segments:
-            if not segment.view.axes.empty():
+            if not segment.view.axes.empty() or segment.view.data != NULL and is_sent(copy, segment):
                 return False
-            start = segment.view.data + segment.first
-            for i in range(count if segment.view.data != NULL else 0):
-                if start < <char*>pieces[i].iov_base + pieces[i].iov_len:
-                    if <char*>pieces[i].iov_base < start + (segment.end - segment.start):
-                        return False
     return True
+
+
+cdef bint is_sent(SingleCopy* copy, Segment result) noexcept nogil:
+    """Whether this rank sends any byte of the result. What it sends is contiguous."""
+    cdef char* start = result.view.data + result.first
+    cdef char* other
+    cdef Segment sent
+    cdef int index
+    for index in range(send_lists(copy) if is_sender(copy) else 0):
+        for sent in copy.operation.sends[index].segments:
+            other = sent.view.data + sent.first
+            if start < other + (sent.end - sent.start) and other < start + (result.end - result.start):
+                return True
+    return False
 
 
 # Reading. Each rank starts with the next one, so that they do not all contend for one process's page tables.
@@ -171,10 +194,15 @@ cdef inline int own_list(const SingleCopy* copy) noexcept nogil:
     return copy.channel.rank if copy.operation.kind == ALLTOALL else 0
 
 
+cdef void start_reading(SingleCopy* copy) noexcept nogil:
+    copy.phase, copy.distance = READING, 0
+    start_next_rank(copy)
+
+
 cdef void start_next_rank(SingleCopy* copy) noexcept nogil:
     copy.distance += 1
     copy.offset = copy.piece_start = 0
-    if copy.distance < copy.channel.size:
+    if copy.distance < copy.channel.size and not has_addresses(copy):
         copy.piece = firsts_in(offer_of(copy, sender_of(copy)))[own_list(copy)]
 
 
@@ -202,15 +230,19 @@ cdef bint read_slice(SingleCopy* copy) noexcept nogil:
 cdef int64_t read_piece(SingleCopy* copy, SegmentList* target, int64_t most) noexcept nogil:
     """Read as much as is contiguous on both sides, and return its length."""
     cdef int sender = sender_of(copy)
-    cdef Offer* offer = offer_of(copy, sender)
-    cdef iovec piece = pieces_in(copy, offer)[copy.piece]
+    cdef const Identity* peer = &copy.identities[sender]
+    cdef iovec piece
+    if has_addresses(copy):
+        piece = iovec(<char*>copy.operation.addresses[sender], target.bytes)
+    else:
+        piece = pieces_in(copy, offer_of(copy, sender))[copy.piece]
     cdef int64_t within = copy.offset - copy.piece_start
     cdef Run run = run_at(target, copy.offset, min(most, <int64_t>piece.iov_len - within))
-    if not copy.is_recognised[sender] and not recognise(copy, offer):
+    if not copy.is_recognised[sender] and not recognise(peer):
         copy.outcome = FORBIDDEN
         return 0
     copy.is_recognised[sender] = True
-    if run.data != NULL and not read_memory(offer.pid, <char*>piece.iov_base + within, run.data, run.bytes):
+    if run.data != NULL and not read_memory(peer.pid, <char*>piece.iov_base + within, run.data, run.bytes):
         copy.outcome = FORBIDDEN  # as for a device's mapped memory, which is likely to be sent again
     if load[int](copy.channel.halted_flags[sender]):  # its tensor may have changed while it was being read
         copy.outcome = FAILED
@@ -220,10 +252,10 @@ cdef int64_t read_piece(SingleCopy* copy, SegmentList* target, int64_t most) noe
     return run.bytes
 
 
-cdef bint recognise(SingleCopy* copy, const Offer* offer) noexcept nogil:
+cdef bint recognise(const Identity* peer) noexcept nogil:
     """Whether the kernel allows the read. In another container, the process id would be someone else's."""
     cdef uint64_t cookie = 0
-    return read_memory(offer.pid, <char*>offer.cookie_address, <char*>&cookie, 8) and cookie == offer.cookie
+    return read_memory(peer.pid, <char*>peer.cookie_address, <char*>&cookie, 8) and cookie == peer.cookie
 
 
 cdef bint read_memory(int64_t pid, char* address, char* target, int64_t bytes) noexcept nogil:

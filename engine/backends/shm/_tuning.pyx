@@ -88,9 +88,8 @@ cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexc
     tuning.single_copy_kinds, tuning.least_single_copy, tuning.most_single_copy = 0, 1, INT64_MAX
     if host.single_copy == 1:
         tuning.single_copy_kinds = 1 << <int>ALLGATHER | 1 << <int>ALLTOALL | 1 << <int>BROADCAST
-    elif host.single_copy == AUTO and size == 2:
+    elif host.single_copy == AUTO and size == 2 and not has_cache_per_core_group():
         tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>BROADCAST, 32 * KIB
-        tuning.most_single_copy = 256 * KIB if has_cache_per_core_group() else 2048 * KIB
-    elif host.single_copy == AUTO and host.is_oversubscribed:
+        tuning.most_single_copy = 2048 * KIB
+    elif host.single_copy == AUTO and size > 2 and host.is_oversubscribed:
         tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>ALLTOALL, 64 * KIB
-        tuning.most_single_copy = 1024 * KIB

@@ -16,5 +16,9 @@ cdef enum:
 
 
 cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, op, prescale, postscale)
+cpdef reducescatter(Arrays arrays, int flags, tensors, name, process_set, op, prescale, postscale)
+cpdef allgather(Arrays arrays, int flags, tensors, name, process_set)
+cpdef alltoall(Arrays arrays, int flags, tensors, name, process_set, splits)
+cpdef broadcast(Arrays arrays, int flags, tensors, name, process_set, root_rank)
 cpdef int checked_root(root_rank, process_set) except -1
 cpdef Port port_of(process_set)

@@ -11,7 +11,6 @@ GROUPED: int
 UNLAUNCHED: int
 FLAT: int
 INTO: int
-WITHOUT_SPLITS: int
 
 def allreduce(
     arrays: Arrays,

@@ -14,7 +14,7 @@ from engine.backends._interface cimport (
 from engine.backends._reduction cimport AVERAGE, PRODUCT, SUM
 from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport Axis, View, dense_layout, set_contiguous, set_strided
-from engine.core.calls._handles cimport Handle
+from engine.core.calls._handles cimport Handle, new_handle, recycle
 from engine.core.calls._overlap cimport Span, check_tensors_are_apart, list_spans
 from engine.core.calls._request cimport Tensor
 from engine.core.calls._stream_order cimport mark_inputs, put_on_gpu
@@ -22,13 +22,12 @@ from engine.core.calls._validation cimport (
     check_factors, check_name, check_op, check_owner, check_root, check_tensor, split_rows, unknown_op,
     unknown_root,
 )
-from engine.core.execution._executor cimport scattered_rows
 from engine.core.execution._kernels cimport itemsize_of
 from engine.core.negotiation._signature cimport (
     BY_OWNER, EVENLY, EXACT, ITSELF, TO_GATHER, TO_REDUCE, TO_SCATTER, TO_SEND, Head, encode_head,
-    encode_tensor, form_of, rows_vary, set_op,
+    encode_tensor, form_of, rows_vary, scattered_rows, set_op,
 )
-from engine.core.tensors._layouts cimport Layout, check_writable
+from engine.core.tensors._layouts cimport Layout, check_writable, lengths_from
 from engine.core.tensors._lists cimport describe_list
 from engine.core.tensors._memory cimport prefer_huge_pages
 
@@ -42,7 +41,6 @@ from engine.core.execution._kernels import DTYPES
 
 BLOCKING, ASYNC, IN_PLACE, GROUPED = 0, <int>IS_ASYNC, <int>IS_IN_PLACE, <int>IS_GROUPED
 UNLAUNCHED, FLAT, INTO = <int>IS_UNLAUNCHED, <int>IS_FLAT, <int>IS_INTO
-WITHOUT_SPLITS = <int>IS_WITHOUT_SPLITS
 
 
 cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, op, prescale, postscale):
@@ -52,12 +50,12 @@ cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, o
     return submit(port, arrays, flags, reducing(ALLREDUCE, op, prescale, postscale), tensors, name, None)
 
 
-def reducescatter(arrays, int flags, tensors, name, process_set, op, prescale, postscale):
+cpdef reducescatter(Arrays arrays, int flags, tensors, name, process_set, op, prescale, postscale):
     cdef Port port = port_of(process_set)
     return submit(port, arrays, flags, reducing(REDUCESCATTER, op, prescale, postscale), tensors, name, None)
 
 
-def allgather(arrays, int flags, tensors, name, process_set):
+cpdef allgather(Arrays arrays, int flags, tensors, name, process_set):
     return submit(port_of(process_set), arrays, flags, plain(ALLGATHER), tensors, name, None)
 
 
@@ -75,11 +73,11 @@ def allgather_despite_joins(arrays, int flags, tensors, name, process_set):
     return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
 
 
-def alltoall(arrays, int flags, tensors, name, process_set, splits):
+cpdef alltoall(Arrays arrays, int flags, tensors, name, process_set, splits):
     return submit(port_of(process_set), arrays, flags, plain(ALLTOALL), tensors, name, splits)
 
 
-def broadcast(arrays, int flags, tensors, name, process_set, root_rank):
+cpdef broadcast(Arrays arrays, int flags, tensors, name, process_set, root_rank):
     cdef Port port = port_of(process_set)
     cdef Head head = plain(BROADCAST)
     head.root = checked_root(root_rank, process_set)
@@ -151,7 +149,7 @@ def join(Port port):
 cpdef int checked_root(root_rank, process_set) except -1:
     cdef Port port = port_of(process_set)
     cdef int overflow
-    if not hasattr(root_rank, "__index__"):
+    if type(root_rank) is not int and not hasattr(root_rank, "__index__"):
         raise TypeError(f"root_rank must be an integer, not {type(root_rank).__name__}")
     cdef int64_t root = PyLong_AsLongLongAndOverflow(root_rank, &overflow)
     if overflow:
@@ -207,7 +205,7 @@ cdef inline double factor(given, str name) except? -1:
 
 cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name, splits):
     """`splits` is what a tensor needs beside its array: an alltoall's splits, or its owner."""
-    cdef Handle handle = Handle.__new__(Handle)
+    cdef Handle handle = new_handle()
     handle.port = port
     handle.arrays = arrays
     handle.grouped = head.grouped = flags & IS_GROUPED != 0
@@ -231,7 +229,11 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
         raise
     if flags & (IS_ASYNC | IS_UNLAUNCHED):
         handle.hold_memory()
-    return handle if flags & IS_UNLAUNCHED else handle.launch(not flags & IS_ASYNC)
+    if flags & IS_UNLAUNCHED:
+        return handle
+    result = handle.launch(not flags & IS_ASYNC)
+    recycle(handle)
+    return result
 
 
 cdef int set_name(Handle handle, name) except -1:
@@ -306,19 +308,19 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     if flags & IS_IN_PLACE:
         return array
 
-    cdef list shape = [layout.axes[i].length for i in range(layout.ndim)]
+    # From here on, the layout's lengths are the result's, except where rows vary.
     if rows_vary(head.kind):
         set_rows_sent(tensor, handle.port, head, layout.axes[0].length, splits)
     elif head.kind == <int>REDUCESCATTER:
-        shape[0] = scattered_rows(shape[0], handle.port.rank, handle.port.size)
+        layout.axes[0].length = scattered_rows(layout.axes[0].length, handle.port.rank, handle.port.size)
     if output is not None:
-        return take_output(handle, tensor, output, &layout, None if rows_vary(head.kind) else shape)
+        return take_output(handle, tensor, output, &layout, not rows_vary(head.kind))
     if rows_vary(head.kind):
-        return array, DTYPES[<int>layout.dtype], shape[1:]
+        return array, <int>layout.dtype, lengths_from(&layout, 1)
     if flags & IS_UNWANTED:
         set_contiguous(&tensor.output, NULL, tensor.input.bytes, tensor.input.itemsize)
         return None
-    output = handle.arrays.empty(array, DTYPES[<int>layout.dtype], tuple(shape))
+    output = handle.arrays.make(array, layout.dtype, lengths_from(&layout, 0))
     handle.describe(output, True, &layout)
     set_view(&tensor.output, &layout)
     if not tensor.device_index:
@@ -326,8 +328,8 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
     return output
 
 
-cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* given, list shape):
-    """`shape` is the result's, if that is known."""
+cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* given, bint is_sized):
+    """If `is_sized`, the result has the lengths that are given."""
     cdef Layout layout
     if type(output) is list:
         describe_list(handle, output, True, &layout, &tensor.outputs)
@@ -343,14 +345,15 @@ cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* giv
     if layout.device_type != given.device_type or on_another_gpu:
         raise ValueError("the output is not on the input's device")
     elements = tensor.output.bytes // tensor.output.itemsize
-    if shape is not None and elements != math.prod(shape):
-        raise ValueError(f"the output has {elements} elements, but the result has {math.prod(shape)}")
+    if is_sized and elements != (expected := math.prod(lengths_from(given, 0))):
+        raise ValueError(f"the output has {elements} elements, but the result has {expected}")
     tensor.has_output = True
     return output
 
 
 cdef int set_rows_sent(Tensor* tensor, Port port, Head head, int64_t rows, splits) except -1:
     cdef vector[int64_t] counts
+    tensor.rows.reserve(port.size)
     if head.kind == <int>ALLGATHER:
         tensor.rows.push_back(rows)
     elif head.purpose == TO_GATHER:

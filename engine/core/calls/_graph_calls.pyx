@@ -21,10 +21,9 @@ from engine.core.calls._request cimport Request, Tensor
 from engine.core.calls._set_registry cimport SetEntry, borrow, give_back, next_id
 from engine.core.calls._stream_order cimport free_on_gpu
 from engine.core.execution._communicator_table cimport crash
-from engine.core.execution._executor cimport scattered_rows
 from engine.core.execution._kernels cimport itemsize_of
 from engine.core.execution._progress cimport is_over
-from engine.core.negotiation._signature cimport set_sequence_key
+from engine.core.negotiation._signature cimport scattered_rows, set_sequence_key
 from engine.core.tensors._memory cimport deallocate, prefer_huge_pages
 
 

@@ -52,3 +52,5 @@ cdef class Handle:
 
 
 cdef int check_room(Py_ssize_t in_flight, str advice) except -1
+cdef Handle new_handle()
+cdef int recycle(Handle handle) except -1

@@ -2,16 +2,16 @@
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
 from libc.stdint cimport int64_t
-from libcpp.string cimport string
 
 from engine.backends._gpu cimport NO_FAULT
 from engine.backends._interface cimport ALLTOALL, BARRIER, BROADCAST, JOIN
+from engine.backends._reduction cimport DType
 from engine.backends._sync cimport add, replace, store
 from engine.core.calls._lookup cimport MAX_IN_FLIGHT, Names, Numbers
 from engine.core.calls._overlap cimport add_accesses, are_any_in_flight, find_conflicts, remove_accesses
-from engine.core.calls._request cimport Refusal, Submission, Tensor
+from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request
 from engine.core.calls._stream_order cimport (
     free_on_gpu, has_gpu_finished, order_results, retain, take_received,
 )
@@ -28,24 +28,13 @@ from engine.core.calls._error_messages import (
 
 
 cdef enum:
-    MOST_SPARES = 2048
+    MOST_SPARES = 16384
     LARGEST_SPARE = 256  # bytes of a key
-
-
-# The emptied containers of a handle that is gone, which save the next one its allocations.
-cdef cppclass Containers:
-    string key
-    string signature
-    vector[Tensor] tensors
-    vector[PyObject*] held
-    vector[Access] accesses
 
 
 cdef Numbers handles = Numbers()  # asynchronous requests that nobody has synchronized
 cdef list abandoned = []  # blocking requests whose caller was interrupted; the engine still needs them
-# These are never freed, because handles may outlive static objects.
-cdef Containers* spares = <Containers*>(new vector[Containers](<size_t>MOST_SPARES)).data()
-cdef int spare_count = 0
+cdef list spares = []  # emptied handles, whose containers save later calls their allocations
 cdef uint64_t completions_seen = 0  # by the program
 cdef object check_running = None
 
@@ -75,34 +64,11 @@ cdef class Port:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
 cdef class Handle:
     """Owns a request, and its tensors. It must outlive the engine's use of them."""
 
-    def __cinit__(self):
-        global spare_count
-        if spare_count:
-            spare_count -= 1
-            swap_containers(self, &spares[spare_count])
-
     def __dealloc__(self):
-        global spare_count
-        cdef size_t i
-        remove_accesses(&self.accesses)
-        for i in range(self.request.tensors.size()):
-            if self.request.tensors[i].device_index:
-                free_on_gpu(&self.request.tensors[i])
-            elif self.request.tensors[i].allocated != NULL:
-                deallocate(self.request.tensors[i].allocated)
-        for i in range(self.held.size()):
-            Py_XDECREF(self.held[i])
-        if spare_count < MOST_SPARES and not self.grouped and self.request.key.size() < LARGEST_SPARE:
-            self.request.key.clear()
-            self.request.signature.clear()
-            self.request.tensors.clear()
-            self.held.clear()
-            swap_containers(self, &spares[spare_count])
-            spare_count += 1
+        release_tensors(self)
 
     cdef int describe(self, object array, bint is_written, Layout* layout) except -1:
         """Find the memory of an array that the request uses, and hold it."""
@@ -221,6 +187,38 @@ cdef class Handle:
         return finish(self) if blocking else handles.add(self)
 
 
+cdef void release_tensors(Handle handle) noexcept:
+    cdef size_t i
+    if not handle.accesses.empty():
+        remove_accesses(&handle.accesses)
+    for i in range(handle.request.tensors.size()):
+        if handle.request.tensors[i].device_index:
+            free_on_gpu(&handle.request.tensors[i])
+        elif handle.request.tensors[i].allocated != NULL:
+            deallocate(handle.request.tensors[i].allocated)
+    for i in range(handle.held.size()):
+        Py_XDECREF(handle.held[i])
+    handle.request.tensors.clear()
+    handle.held.clear()
+
+
+cdef Handle new_handle():
+    return <Handle>spares.pop() if spares else Handle.__new__(Handle)
+
+
+cdef int recycle(Handle handle) except -1:
+    """Keep the handle for a later call, if the caller has the only reference to it."""
+    cdef bint is_small = not handle.grouped and handle.request.key.size() < LARGEST_SPARE
+    if Py_REFCNT(handle) != 1 or not is_small or len(spares) >= MOST_SPARES:
+        return 0
+    release_tensors(handle)
+    clear_request(&handle.request)
+    handle.port = handle.arrays = handle.name = handle.call_site = None
+    handle.entry = handle.output = handle.on_gpu = None
+    spares.append(handle)
+    return 0
+
+
 cdef inline bint is_over(Handle handle) except -1:
     return handle.port.progress.poll(&handle.request)
 
@@ -266,14 +264,6 @@ cdef bint must_follow(Handle later, Handle earlier, bint both_write) except -1:
 
 cdef bint has_gpu_work_ended(Handle handle) except -1:
     return not handle.request.launches_at_call and has_gpu_finished(&handle.request)
-
-
-cdef inline void swap_containers(Handle handle, Containers* spare) noexcept:
-    handle.request.key.swap(spare.key)
-    handle.request.signature.swap(spare.signature)
-    handle.request.tensors.swap(spare.tensors)
-    handle.held.swap(spare.held)
-    handle.accesses.swap(spare.accesses)
 
 
 cdef str label_of(Handle handle):
@@ -337,15 +327,15 @@ cdef object received(Handle handle, size_t index):
         return tensor.rows
     if head.purpose == TO_GATHER and handle.port.ranks[handle.port.rank] != head.root:
         return None
-    like, dtype, trailing = handle.output[index] if handle.grouped else handle.output
+    like, dtype, trailing = <tuple>(handle.output[index] if handle.grouped else handle.output)
     for each in tensor.rows:
         rows += each
-    shape = (rows, *trailing)
+    shape = (rows,) + <tuple>trailing
     if tensor.output.bytes and not tensor.device_index:
         tensor.allocated = NULL
-        array = handle.arrays.take(memory, tensor.output.bytes, like, dtype, shape)
+        array = handle.arrays.take(memory, tensor.output.bytes, like, <DType><int>dtype, shape)
     else:
-        array = handle.arrays.empty(like, dtype, shape)
+        array = handle.arrays.make(like, <DType><int>dtype, shape)
         if tensor.device_index:
             take_received(tensor, handle.arrays, array)
     if handle.request.kind == ALLTOALL and head.purpose not in (TO_GATHER, TO_SCATTER):
@@ -425,5 +415,7 @@ def synchronize(handle):
     if found is not None:
         found.port.progress.wait(found.port.comm, &found.request)
         if handles.remove(number):  # else another thread has taken the result
-            return finish(found)
+            result = finish(found)
+            recycle(found)
+            return result
     check_running()

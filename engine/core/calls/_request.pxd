@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -52,11 +53,9 @@ cdef cppclass Tensor:
     GpuEvent* done  # on completion
 
 
-# One call's tensors. Its handle owns it, and the engine touches it from submission until `done`.
-cdef cppclass Request:
+# The fields of a request that own no memory, and all start as zero.
+cdef cppclass RequestState:
     Kind kind
-    string key  # joins have none
-    string signature
     const char* call_site  # where the program made the call, for errors and reports; or NULL
     bint in_place
     bint writes_inputs  # as one in place does, unless it only sends them
@@ -64,20 +63,37 @@ cdef cppclass Request:
     bint awaited  # it is done only when the GPU has finished, for its stream is not known
     bint launches_at_call  # an asynchronous call waits for that too, to stay in order with graphs' replays
     int64_t tick  # of the launch order's clock, at the call
-    vector[Tensor] tensors
     int64_t submitted_at  # joins only: wall-clock time
     int64_t since  # when it was submitted
-    # If set, this is called once the request is done or the engine has halted, with no lock held.
-    void (*on_over)(Request*) noexcept nogil
     void* context
 
-    Request* next  # in the inbox
     int slot  # where its name was last seen in the cache or, without one, its signature
     uint64_t serial  # of that cache entry, or 0
     size_t unfinished  # tensors
 
-    shared_ptr[Refusal] refusal
     bint out_of_memory
     CaptureFault capture_fault
     int last_joined
     int done
+
+
+# One call's tensors. Its handle owns it, and the engine touches it from submission until `done`.
+cdef cppclass Request(RequestState):
+    string key  # joins have none
+    string signature
+    vector[Tensor] tensors
+    # If set, this is called once the request is done or the engine has halted, with no lock held.
+    void (*on_over)(Request*) noexcept nogil
+    Request* next  # in the inbox
+    shared_ptr[Refusal] refusal
+
+
+cdef inline void clear_request(Request* request) noexcept nogil:
+    """Make the request as a new one is, but keep its containers' memory."""
+    memset(<RequestState*>request, 0, sizeof(RequestState))
+    request.key.clear()
+    request.signature.clear()
+    request.tensors.clear()
+    request.on_over = NULL
+    request.next = NULL
+    request.refusal.reset()

@@ -1,5 +1,5 @@
-from engine.core.execution._error_feedback import ErrorFeedback
+from engine.core.execution._operations import OperationBuilder
 
 class Executor:
     @property
-    def error_feedback(self) -> ErrorFeedback: ...
+    def builder(self) -> OperationBuilder: ...

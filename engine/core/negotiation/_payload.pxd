@@ -4,6 +4,9 @@
 #   allreduce, reducescatter   the tensor
 #   broadcast                  the tensor on the root, and one byte on the other ranks
 #   allgather, alltoall        the row counts as int64, and then the tensor if it fits and is on the CPU
+#
+# Where the back end can read a peer's memory, the address of a contiguous tensor that does not fit follows the
+# row counts in its place.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
@@ -19,6 +22,7 @@ cdef struct PayloadRules:
     int64_t limit  # in bytes
     int64_t allreduce_limit  # every rank reads all ranks' payloads, so this falls as the ranks grow
     bint may_reduce
+    bint sends_addresses
     int global_rank
 
 
@@ -30,11 +34,16 @@ cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* ta
     cdef Tensor* tensor = &request.tensors[0]
     cdef const View* data = &tensor.output if tensor.layout else &tensor.input
     cdef int64_t counts = tensor.rows.size() * sizeof(int64_t) if rows_vary(request.kind) else 0
-    cdef bint fits = counts + data.bytes <= rules.limit and not request.on_gpu and tensor.inputs.get() == NULL
+    cdef bint is_in_one_piece = not request.on_gpu and tensor.inputs.get() == NULL
+    cdef bint fits = counts + data.bytes <= rules.limit and is_in_one_piece
     if rows_vary(request.kind):
         if counts > rules.limit:
             return 0
         memcpy(target, tensor.rows.data(), counts)
+        if rules.sends_addresses and is_in_one_piece and not fits and data.axes.empty() and data.data:
+            if counts + <int64_t>sizeof(int64_t) <= rules.limit:
+                (<int64_t*>(target + counts))[0] = <int64_t>data.data
+                return counts + sizeof(int64_t)
     elif not fits or head.purpose == BY_OWNER or head.op == <int>ADASUM or head.compression:
         return 0
     elif request.kind == BROADCAST and head.root != rules.global_rank:

@@ -88,6 +88,11 @@ cdef inline bint hides_rows(const Head* head) noexcept nogil:
     return rows_vary(head.kind) and head.purpose != EVENLY
 
 
+cdef inline int64_t scattered_rows(int64_t rows, int rank, int size) noexcept nogil:
+    """A rank's share of a reducescatter. The spare rows go to the lowest ranks."""
+    return rows // size + (rank < rows % size)
+
+
 cdef inline const Head* head_of(const string& signature) noexcept nogil:
     """NULL for a join."""
     return <const Head*>NULL if signature.empty() else <const Head*>signature.c_str()

@@ -27,11 +27,14 @@ cdef class Arrays:
     cdef object is_negated
     cdef object owner
     cdef object buffer_type
+    cdef object new_empty
 
     cdef bint is_plain(self, object array) noexcept
-    cdef object take(self, char* data, int64_t bytes, object like, object dtype, tuple shape)
+    cdef object make(self, object like, DType dtype, tuple shape)
+    cdef object take(self, char* data, int64_t bytes, object like, DType dtype, tuple shape)
     cdef object describe(self, object array, bint in_place, Layout* layout)
 
 
 cdef int set_ndim(Layout* layout, int ndim) except -1
 cdef int check_writable(const Layout* layout) except -1
+cdef tuple lengths_from(const Layout* layout, int first_axis)

@@ -3,8 +3,10 @@
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.exc cimport PyErr_Clear
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_CallObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdlib cimport llabs
 from libc.string cimport strchr, strcmp
 
@@ -16,7 +18,7 @@ from engine.core.tensors._dlpack cimport (
     DL_BFLOAT, DL_BOOL, DL_COMPLEX, DL_COPIED, DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, DL_FLOAT,
     DL_FLOAT8, DL_INT, DL_READ_ONLY, DL_ROCM, DL_ROCM_HOST, DL_UINT, DLTensor, DLVersionedTensor,
 )
-from engine.core.tensors._memory cimport Memory, import_memory
+from engine.core.tensors._memory cimport as_buffer, import_memory
 
 import sys
 
@@ -25,6 +27,7 @@ import numpy
 from engine.core.execution._kernels import DTYPES
 
 
+cdef tuple dtype_names = DTYPES
 cdef const char* NATIVE_ORDERS = b"@=<"
 if sys.byteorder == "big":
     NATIVE_ORDERS = b"@=>!"
@@ -37,10 +40,11 @@ cdef class Arrays:
     running any Python code. Complex ones, and those for which `is_negated` is true, still go through
     `export`, because DLPack does not show a sign that is changed lazily. `owner` gives what keeps such an
     array's memory alive, where the array itself may be given other memory in the meantime.
+    `new_empty` takes such an array and the lengths of its axes, and stands in for `empty`.
     Those of exactly the `buffer_type` go through `export` only if their buffer will not do.
     """
 
-    def __init__(self, tuple plain_types=(), is_negated=None, owner=None, buffer_type=None):
+    def __init__(self, tuple plain_types=(), is_negated=None, owner=None, buffer_type=None, new_empty=None):
         cdef DLExchangeTable* table = NULL
         capsule = getattr(plain_types[0], "__dlpack_c_exchange_api__", None) if plain_types else None
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
@@ -50,6 +54,7 @@ cdef class Arrays:
         self.is_negated = is_negated
         self.owner = owner
         self.buffer_type = buffer_type
+        self.new_empty = new_empty
 
     def export(self, array, in_place):
         """Something that shows the array's memory, or an error that says why nothing can.
@@ -114,18 +119,21 @@ cdef class Arrays:
                 return True
         return False
 
-    cdef object take(self, char* data, int64_t bytes, object like, object dtype, tuple shape):
+    cdef object make(self, object like, DType dtype, tuple shape):
+        """`empty`, with no Python code where that can be."""
+        if shape and self.new_empty is not None and self.is_plain(like):
+            return PyObject_CallObject(self.new_empty, (like,) + shape)
+        return self.empty(like, dtype_names[<int>dtype], shape)
+
+    cdef object take(self, char* data, int64_t bytes, object like, DType dtype, tuple shape):
         """`adopt` for memory from `allocate`, which is freed even if this fails."""
-        cdef Memory memory = Memory.__new__(Memory)
         cdef DLTensor given
-        memory.data, memory.bytes = data, bytes
-        if not self.is_plain(like) or self.table.import_managed == NULL:
-            return self.adopt(memory, like, dtype, shape)
-        if self.table.describe(<PyObject*>like, &given):
-            PyErr_Clear()
-        elif (found := dtype_of(given.code, given.bits)) >= 0 and DTYPES[found] == dtype:
-            return import_memory(self.table, memory, given.code, given.bits, shape)
-        return self.adopt(memory, like, dtype, shape)
+        if self.is_plain(like) and self.table.import_managed != NULL:
+            if self.table.describe(<PyObject*>like, &given):
+                PyErr_Clear()
+            elif dtype_of(given.code, given.bits) == <int>dtype:
+                return import_memory(self.table, data, given.code, given.bits, shape)
+        return self.adopt(as_buffer(data, bytes), like, dtype_names[<int>dtype], shape)
 
 
 cdef object read_exported(object exported, Layout* layout):
@@ -178,6 +186,16 @@ cdef int set_ndim(Layout* layout, int ndim) except -1:
         raise ValueError(too_many_dimensions(ndim))
     layout.ndim = ndim
     return 0
+
+
+cdef tuple lengths_from(const Layout* layout, int first_axis):
+    cdef tuple lengths = PyTuple_New(layout.ndim - first_axis)
+    cdef int i
+    for i in range(first_axis, layout.ndim):
+        length = <object>layout.axes[i].length
+        Py_INCREF(length)
+        PyTuple_SET_ITEM(lengths, i - first_axis, length)
+    return lengths
 
 
 cdef object unsupported(str dtype):

@@ -1,0 +1,4 @@
+from engine.core.execution._error_feedback import ErrorFeedback
+
+class OperationBuilder:
+    error_feedback: ErrorFeedback
