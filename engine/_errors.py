@@ -3,7 +3,7 @@
 import errno
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _MOST_RANKS_LISTED = 16
@@ -87,3 +87,10 @@ def who_has_what(values: Sequence[tuple[int, str]]) -> str:
         f"{list_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} {value}"
         for value, ranks in holders.items()
     )
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """What a misspelt word may have been meant to be."""
+    import difflib  # a job with no such word does not wait for it to load
+
+    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)

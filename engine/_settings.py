@@ -1,17 +1,16 @@
 """The ENGINE_* variables, read and checked once, at `init()`."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from engine import _horovod_variables
-from engine._errors import warn
+from engine._errors import nearest, warn
 from engine.core.execution._kernels import LEVELS
 
 SECRET_VARIABLE = "ENGINE_JOB_SECRET"
 RENDEZVOUS_VARIABLE = "ENGINE_RENDEZVOUS"
+MAX_RANKS = 4096
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
@@ -63,9 +62,10 @@ def _timeline(text: str) -> str:
     return "" if text == "DYNAMIC" else text
 
 
-def _setting(default: object, parse: Callable[[str], object], *, shared: bool = False, also: str = "") -> Any:
-    """Declare a setting. `also` is a differently named Horovod variable, which has the lowest priority."""
-    return field(default=default, metadata={"parse": parse, "shared": shared, "also": also})
+class _Rule(NamedTuple):
+    parse: Callable[[str], object]
+    shared: bool = False
+    also: str = ""  # a differently named Horovod variable, which has the lowest priority
 
 
 def read_variable(
@@ -85,66 +85,67 @@ def read_variable(
     return default
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The settings of docs/settings.md. Ranks must agree on the back end and on those marked shared."""
 
-    backend: str = _setting("auto", _one_of(("auto", "shm", "gloo", "mpi")))
-    cache_capacity: int = _setting(16384, integer(0, 1 << 20), shared=True)
-    check_replicas: int = _setting(0, integer(0, 1 << 30), shared=True)
-    chunk_bytes: int = _setting(0, integer(0, 1 << 26), shared=True)
-    deadlock_timeout: float = _setting(10.0, _seconds_or_never)
-    deterministic: bool = _setting(False, _flag)
-    fusion_threshold: int = _setting(128 << 20, integer(0, 1 << 62), shared=True)
-    gpu_half_sums: bool = _setting(False, _flag)
-    gpu_ipc: bool = _setting(True, _flag)
-    host_id: str = _setting("", str)
-    non_temporal: bool | None = _setting(None, _flag_or_auto, shared=True)
-    peer_timeout: float = _setting(30.0, positive_seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")
-    record_dir: str = _setting("", str)
-    simd: str = _setting(LEVELS[-1], _one_of(LEVELS, " (the levels that this processor runs)"))
-    single_copy: bool | None = _setting(None, _flag_or_auto, shared=True)
-    stall_check_disable: bool = _setting(False, _flag)
-    stall_check_time_seconds: float = _setting(60.0, positive_seconds)
-    stall_shutdown_time_seconds: float = _setting(0.0, _seconds_or_never)
-    start_timeout: float = _setting(120.0, positive_seconds)
-    tensorflow_gpu: bool = _setting(True, _flag)
-    timeline: str = _setting("", _timeline)
-    timeline_all_ranks: bool = _setting(False, _flag)
-    timeline_mark_cycles: bool = _setting(False, _flag)
+    backend: Annotated[str, _Rule(_one_of(("auto", "shm", "gloo", "mpi")))] = "auto"
+    cache_capacity: Annotated[int, _Rule(integer(0, 1 << 20), shared=True)] = 16384
+    check_replicas: Annotated[int, _Rule(integer(0, 1 << 30), shared=True)] = 0
+    chunk_bytes: Annotated[int, _Rule(integer(0, 1 << 26), shared=True)] = 0
+    deadlock_timeout: Annotated[float, _Rule(_seconds_or_never)] = 10.0
+    deterministic: Annotated[bool, _Rule(_flag)] = False
+    fusion_threshold: Annotated[int, _Rule(integer(0, 1 << 62), shared=True)] = 128 << 20
+    gpu_half_sums: Annotated[bool, _Rule(_flag)] = False
+    gpu_ipc: Annotated[bool, _Rule(_flag)] = True
+    host_id: Annotated[str, _Rule(str)] = ""
+    non_temporal: Annotated[bool | None, _Rule(_flag_or_auto, shared=True)] = None
+    peer_timeout: Annotated[float, _Rule(positive_seconds, also="HOROVOD_GLOO_TIMEOUT_SECONDS")] = 30.0
+    record_dir: Annotated[str, _Rule(str)] = ""
+    simd: Annotated[str, _Rule(_one_of(LEVELS, " (the levels that this processor runs)"))] = LEVELS[-1]
+    single_copy: Annotated[bool | None, _Rule(_flag_or_auto, shared=True)] = None
+    stall_check_disable: Annotated[bool, _Rule(_flag)] = False
+    stall_check_time_seconds: Annotated[float, _Rule(positive_seconds)] = 60.0
+    stall_shutdown_time_seconds: Annotated[float, _Rule(_seconds_or_never)] = 0.0
+    start_timeout: Annotated[float, _Rule(positive_seconds)] = 120.0
+    tensorflow_gpu: Annotated[bool, _Rule(_flag)] = True
+    timeline: Annotated[str, _Rule(_timeline)] = ""
+    timeline_all_ranks: Annotated[bool, _Rule(_flag)] = False
+    timeline_mark_cycles: Annotated[bool, _Rule(_flag)] = False
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
         _warn_of_near_misses(environ)
         given = {}
-        for setting in _SETTINGS:
+        for setting, rule in _RULES.items():
             if found := [each for each in _variables_of(setting) if environ.get(each, "").strip()]:
-                given[setting.name] = read_variable(environ, found[0], setting.metadata["parse"], None, [""])
+                given[setting] = read_variable(environ, found[0], rule.parse, None, [""])
         _horovod_variables.notice_on_the_first_rank(environ)
         return cls(**given)
 
     def shared(self) -> dict[str, str]:
         return {"ENGINE_BACKEND": "auto" if self.backend == "shm" else self.backend} | {
-            f"ENGINE_{setting.name.upper()}": repr(getattr(self, setting.name))
-            for setting in _SETTINGS
-            if setting.metadata["shared"]
+            f"ENGINE_{setting.upper()}": repr(getattr(self, setting))
+            for setting, rule in _RULES.items()
+            if rule.shared
         }
 
 
-_SETTINGS = fields(Settings)
+_RULES: dict[str, _Rule] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Settings, include_extras=True).items()
+}
 
 
-def _variables_of(setting: "Field[Any]") -> list[str]:
+def _variables_of(setting: str) -> list[str]:
     """The variables that can give a setting, in order of priority."""
-    name = setting.name.upper()
-    return [f"ENGINE_{name}", f"HOROVOD_{name}", *filter(None, [setting.metadata["also"]])]
+    name = setting.upper()
+    return [f"ENGINE_{name}", f"HOROVOD_{name}", *filter(None, [_RULES[setting].also])]
 
 
 def set_variable(environ: dict[str, str], variable: str, text: str) -> None:
     """Set a variable, and unset its aliases. For a bad value, the ValueError says what it must be."""
-    for setting in _SETTINGS:
+    for setting in _RULES:
         if variable in _variables_of(setting):
-            setting.metadata["parse"](text)
+            _RULES[setting].parse(text)
             for other in _variables_of(setting):
                 environ.pop(other, None)
     environ[variable] = text
@@ -155,12 +156,12 @@ def _warn_of_near_misses(environ: Mapping[str, str]) -> None:
 
     Other unknown variables are ignored, because other programs use these prefixes too.
     """
-    known = [variable for setting in _SETTINGS for variable in _variables_of(setting)]
+    known = [variable for setting in _RULES for variable in _variables_of(setting)]
     known += [SECRET_VARIABLE, RENDEZVOUS_VARIABLE, *_horovod_variables.KNOWN]
     for variable in environ:
         is_for_building = variable.startswith(_horovod_variables.FOR_BUILDING)
         if variable.startswith(("ENGINE_", "HOROVOD_")) and variable not in known and not is_for_building:
             prefix = variable[: variable.index("_") + 1]
             names = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
-            for meant in difflib.get_close_matches(variable.removeprefix(prefix), names, n=1, cutoff=0.8):
+            if meant := nearest(variable.removeprefix(prefix), names, 0.8):
                 warn(f"{variable} is not a setting; did you mean {prefix}{meant}?")

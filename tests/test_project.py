@@ -38,7 +38,7 @@ def test_samples_in_the_docs_run(page):
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in vars(Settings()) if f"`ENGINE_{name.upper()}`" not in page] == []
+    assert [name for name in Settings._fields if f"`ENGINE_{name.upper()}`" not in page] == []
 
 
 @pytest.mark.extended

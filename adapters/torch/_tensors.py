@@ -20,7 +20,10 @@ _BYTE_DTYPES = {
 class Tensors(Arrays):
     def __init__(self) -> None:
         super().__init__(
-            (torch.Tensor, torch.nn.Parameter), torch.Tensor.is_neg, torch.Tensor.untyped_storage, new_empty=torch.Tensor.new_empty,
+            (torch.Tensor, torch.nn.Parameter),
+            torch.Tensor.is_neg,
+            torch.Tensor.untyped_storage,
+            new_empty=torch.Tensor.new_empty,
         )
 
     def export(self, array: Any, in_place: bool) -> object:

@@ -1,20 +1,18 @@
 """What the command line tells the rest of the launcher."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from engine.launch._hosts import Hosts
 
 
-@dataclass(frozen=True)
-class OutputOptions:
+class OutputOptions(NamedTuple):
     folder: Path | None  # it gets a copy of each rank's output
     with_time: bool
     is_verbose: bool
 
 
-@dataclass(frozen=True)
-class SshOptions:
+class SshOptions(NamedTuple):
     """How to reach the other hosts."""
 
     ssh_port: int | None
@@ -24,8 +22,7 @@ class SshOptions:
     agent_socket: str | None = None  # see `_agent_relay.py`
 
 
-@dataclass(frozen=True)
-class MpirunOptions:
+class MpirunOptions(NamedTuple):
     arguments: list[str]
     binding: list[str]
     output_folder: str | None
@@ -34,8 +31,7 @@ class MpirunOptions:
     python: str | None = None  # the interpreter whose MPI to use, if not this one
 
 
-@dataclass(frozen=True)
-class ElasticOptions:
+class ElasticOptions(NamedTuple):
     hosts: Hosts  # empty if a script finds them
     script: str | None
     default_slots: int
@@ -47,15 +43,14 @@ class ElasticOptions:
     cooldown: tuple[float, float] | None
 
 
-@dataclass(frozen=True)
-class NodeOptions:
+class NodeOptions(NamedTuple):
     """This launcher's place in a job for which a scheduler starts one on each node."""
 
-    count: int
-    index: int
+    nodes: int
+    node_rank: int
     ranks_per_node: int
     master_address: str
 
     @property
     def hosts(self) -> Hosts:
-        return {f"node-{index}": self.ranks_per_node for index in range(self.count)}
+        return {f"node-{index}": self.ranks_per_node for index in range(self.nodes)}

@@ -5,7 +5,6 @@ import os
 import re
 import select
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 _LONGEST_LINE = 1 << 20  # characters held back while waiting for the end of a line
@@ -14,19 +13,17 @@ _CURSOR_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-HJKfhl]")  # they would reach into
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@dataclass(eq=False)
 class Source:
     """One rank's stdout or stderr."""
 
-    tag: str
-    target: int  # the launcher's descriptor to which it goes
-    log_file: Path | None = None  # a file that also gets its lines
-    unfinished: str = ""  # the text since the last newline that carriage returns have left visible
-    logged: str = ""  # the last snapshot of the unfinished line
-    since: float = 0.0  # when the snapshot was taken, or the line began
-    decoder: codecs.IncrementalDecoder = field(
-        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    )
+    def __init__(self, tag: str, target: int, log_file: Path | None = None) -> None:
+        self.tag = tag
+        self.target = target  # the launcher's descriptor to which it goes
+        self.log_file = log_file  # a file that also gets its lines
+        self.unfinished = ""  # the text since the last newline that carriage returns have left visible
+        self.logged = ""  # the last snapshot of the unfinished line
+        self.since = 0.0  # when the snapshot was taken, or the line began
+        self.decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
 
 def _visible(line: str) -> str:

@@ -10,10 +10,9 @@ from engine._errors import list_ranks
 from engine._settings import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
 from engine.launch import _store_port, _torch_rank
 from engine.launch._hosts import Hosts, is_local, rank_variables
-from engine.launch._job import Job
+from engine.launch._job import Job, Ranks
 from engine.launch._options import NodeOptions, OutputOptions, SshOptions
 from engine.launch.local._ranks import LocalRanks
-from engine.launch.ssh._ranks import RemoteRanks
 from engine.net import _torch_variables
 from engine.net._interfaces import loopback
 from engine.net._membership import ELASTIC_VARIABLE
@@ -32,7 +31,7 @@ def run_static_job(
 
     With `for_torch`, the ranks get torchrun's variables too. With `node`, this starts only that node's ranks.
     """
-    shared = node if node and node.count > 1 else None  # with other launchers
+    shared = node if node and node.nodes > 1 else None  # with other launchers
     secret = environment[SECRET_VARIABLE] if shared else secrets.token_hex(32)
     environment = environment | {SECRET_VARIABLE: secret}
     environment.pop(ELASTIC_VARIABLE, None)
@@ -44,13 +43,13 @@ def run_static_job(
             variables.update(_torch_rank.variables(counts, rank))
     job = Job(len(by_rank), output)
     if node:
-        by_host = dict([list(by_host.items())[node.index]])
+        by_host = dict([list(by_host.items())[node.node_rank]])
         (by_rank,) = by_host.values()
     for rank in by_rank:
         job.set_rank(rank, rank)
     for host, each in by_host.items():
         job.note(f"starting {list_ranks(list(each))} on {host}: {shlex.join(map(str, command))}")
-    ranks: LocalRanks | RemoteRanks
+    ranks: Ranks
     if node or all(map(is_local, hosts)):
         root = shared.master_address if shared else loopback()
         if not (shared and environment.get(RENDEZVOUS_VARIABLE)):  # the user's value may name a port
@@ -61,6 +60,8 @@ def run_static_job(
         ranks = local = LocalRanks(job.loop, job)
         start = functools.partial(local.start, command, environment, by_rank, job.windows(), 0)
     else:
+        from engine.launch.ssh._ranks import RemoteRanks  # a job on one host does not wait for it to load
+
         ranks = remote = RemoteRanks(job, ssh, secret)
         start = functools.partial(remote.start, command, environment, by_host, for_torch)
     with closing(ranks):

@@ -3,23 +3,23 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine._errors import is_shortage
 from engine._settings import RENDEZVOUS_VARIABLE, Settings
 
-MAX_RANKS = 4096
 
-
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     rank: int
     size: int
-    secret: bytes = field(repr=False)
+    secret: bytes
     addresses: tuple[str, ...] = ()  # where to look for rank 0; none if all ranks can share memory
     communicator: Any = None  # mpi4py's, if MPI has started the job
+
+    def __repr__(self) -> str:
+        """The secret must not show in a traceback's variables."""
+        return f"Placement(rank={self.rank}, size={self.size}, addresses={self.addresses})"
 
 
 def given_addresses(environ: Mapping[str, str]) -> list[str]:

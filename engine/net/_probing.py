@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+from engine._settings import MAX_RANKS
 from engine.net._interfaces import usable_interfaces
 from engine.net._link_thread import LinkThread
-from engine.net._placement import MAX_RANKS
 from engine.net._protocol import PLAIN, LinkError, derive_secret
 from engine.net._security import Security
 from engine.net._tcp_link import TcpLink

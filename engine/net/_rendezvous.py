@@ -13,9 +13,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from io import FileIO
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine._clock import LOOK_SECONDS, Deadline
 from engine._cores import usable_cores
@@ -26,8 +25,7 @@ from engine.net._protocol import CLIENT, MAX_UNAUTHENTICATED, SERVER, LinkError,
 from engine.net._unix_link import UnixLink, new_socket
 
 
-@dataclass(frozen=True)
-class HostResources:
+class HostResources(NamedTuple):
     memory: FileIO
     cores: int  # how many the ranks may use between them
     is_one_host: bool  # false if ENGINE_HOST_ID tells the ranks apart

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +34,8 @@ def user_secret() -> bytes:
     advice = "or set ENGINE_JOB_SECRET to one random value for all ranks"
     try:
         if not path.exists():
+            import tempfile  # only a user's first job waits for it to load
+
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 json.dump({"version": _SECRET_VERSION, "secret": secrets.token_hex(32)}, draft)

@@ -3,7 +3,6 @@
 import pickle
 from typing import Any
 
-import cloudpickle
 import numpy
 
 from engine._errors import EngineError, list_ranks
@@ -16,6 +15,8 @@ _UNPICKLABLE = -1  # sent as the size, so that the other ranks do not wait for d
 
 
 def _pickled(obj: object) -> tuple[bytes, int, Exception | None]:
+    import cloudpickle  # it would add a tenth to the time of importing the engine
+
     try:
         data = cloudpickle.dumps(obj)
     except Exception as error:

@@ -1,7 +1,6 @@
 """An engine separate from the one that `init()` starts, for a framework with its own groups and store."""
 
 import atexit
-import dataclasses
 import json
 import multiprocessing.util
 import os
@@ -58,8 +57,8 @@ class StandaloneEngine(Context, ABC):
             raise ValueError(f"ENGINE_BACKEND is mpi, which {self.user} does not use")
         timeout = min(timeout, 1e6)
         self._follows_timeouts = not settings.stall_shutdown_time_seconds
-        settings = dataclasses.replace(
-            settings, stall_shutdown_time_seconds=settings.stall_shutdown_time_seconds or timeout
+        settings = settings._replace(
+            stall_shutdown_time_seconds=settings.stall_shutdown_time_seconds or timeout
         )
         super().__init__(self._find_placement(rank, size, timeout), settings, lambda: None)
         self._close_callbacks: list[Callable[[], None]] = []

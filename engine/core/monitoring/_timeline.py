@@ -9,21 +9,20 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from engine._settings import MAX_RANKS
 from engine.core.calls._error_messages import collective
 from engine.core.execution._communicator import Communicator
 from engine.core.execution._progress import Progress
 from engine.core.monitoring import _inspection
-from engine.net._placement import MAX_RANKS
 
 _SUBMITTED, _PLANNED, _FINISHED, _CYCLE = range(4)
 _END = b"\n]\n"
 _FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Clock:
+class Clock(NamedTuple):
     origin_ns: int  # on this rank's monotonic clock
     name: str  # an id that lets ranks tell this timeline's file from an older one
 

@@ -1,6 +1,5 @@
 """Starting the engine for a generation of an elastic job."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
@@ -16,15 +15,15 @@ from engine.net._placement import Placement
 from engine.net._protocol import derive_secret
 
 
-@dataclasses.dataclass(frozen=True)
 class _SlotTopology(Topology):
     """A topology in which this process's local rank is its slot.
 
     Programs choose a GPU by local rank, so a new worker must get the local rank of the one it replaces.
     """
 
-    rank: int
-    slot: int
+    def __init__(self, hosts: list[int], rank: int, slot: int) -> None:
+        super().__init__(hosts)
+        self.rank, self.slot = rank, slot
 
     def local_rank(self, rank: int) -> int:
         return self.slot if rank == self.rank else super().local_rank(rank)
@@ -59,8 +58,8 @@ class Elastic:
         secret = derive_secret(placement.secret, b"generation %d" % self.member.generation)
         seconds = min(settings.start_timeout, self.member.init_timeout)
         session = open_session(
-            dataclasses.replace(placement, secret=secret),
-            dataclasses.replace(settings, start_timeout=seconds),
+            placement._replace(secret=secret),
+            settings._replace(start_timeout=seconds),
         )
         try:
             if session.topology.local_size(session.rank) == int(os.environ["HOROVOD_LOCAL_SIZE"]):

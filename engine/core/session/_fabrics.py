@@ -5,10 +5,9 @@ import operator
 import os
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine._cores import usable_cores
 from engine._settings import Settings
@@ -21,9 +20,9 @@ from engine.net._protocol import derive_secret
 from engine.net._rendezvous import rendezvous
 
 
-@dataclass(frozen=True)
 class Topology:
-    hosts: list[int]  # the host number of each rank
+    def __init__(self, hosts: list[int]) -> None:
+        self.hosts = hosts  # the host number of each rank
 
     def local_size(self, rank: int) -> int:
         return self.hosts.count(self.hosts[rank])
@@ -40,12 +39,11 @@ class Topology:
         return len(set(Counter(self.hosts).values())) == 1
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     fabric: Fabric
     topology: Topology
     network: str | None = None
-    disown: list[Callable[[], None]] = field(default_factory=list)  # callbacks to run in a forked child
+    disown: Sequence[Callable[[], None]] = ()  # callbacks to run in a forked child
     # Call this only once all ranks of the host are present, or the missing ones would count as dead.
     start: Callable[[OnFailure], None] = lambda on_failure: None
 

@@ -14,12 +14,11 @@ from typing import Any
 from engine import __version__
 from engine._cores import usable_cores
 from engine._errors import EngineError
-from engine._settings import Settings, integer
+from engine._settings import MAX_RANKS, Settings, integer
 from engine.diagnostics.bench import _jobs, _report, _sweep
 from engine.launch import _hosts
 from engine.launch.cli._parser import flag_type
 from engine.net._launchers import find_launch
-from engine.net._placement import MAX_RANKS
 
 _COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
 _PEERS = [key for key in _sweep.LIBRARIES["numpy"] if key != "engine"]

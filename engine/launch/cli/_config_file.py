@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.launch.cli._parser import nearest
+from engine._errors import nearest
 from engine.launch.cli._setting_flags import SETTING_FLAGS, SettingValue
 
 _BY_KEY = {setting.key: setting for setting in SETTING_FLAGS}

@@ -6,11 +6,10 @@ import os
 import sys
 from typing import Any
 
-from engine._settings import integer, positive_seconds, read_variable
+from engine._settings import MAX_RANKS, integer, positive_seconds, read_variable
 from engine.launch import _hosts
 from engine.launch._options import ElasticOptions
 from engine.launch.cli._parser import FlagParser, flag_type
-from engine.net._placement import MAX_RANKS
 
 _TIMEOUT_SECONDS = 600.0
 _NEED_ELASTIC = ("max_np", "slots_per_host", "elastic_timeout", "reset_limit", "blacklist_cooldown_range")

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from engine._cores import usable_cores
-from engine._settings import SECRET_VARIABLE, integer
+from engine._settings import MAX_RANKS, SECRET_VARIABLE, integer
 from engine.launch._options import NodeOptions
 from engine.launch.cli._parser import FlagParser
-from engine.net._placement import MAX_RANKS
 
 _FLAGS = {
     "nnodes": ("N", "how many nodes start `engine run`"),

@@ -1,15 +1,12 @@
 """An argument parser that tells users what is wrong with a flag, and what they may have meant."""
 
 import argparse
-import difflib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from engine._errors import nearest
+
 AddArgument = Callable[..., argparse.Action]
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
 
 
 class FlagParser(argparse.ArgumentParser):

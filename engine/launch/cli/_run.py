@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from engine import __version__, _horovod_path, _horovod_variables
 from engine._errors import RESOURCE_ERRORS
-from engine._settings import Settings, integer
+from engine._settings import MAX_RANKS, Settings, integer
 from engine.launch import _hosts
 from engine.launch._causes import shortage
 from engine.launch._options import MpirunOptions, SshOptions
@@ -29,7 +29,6 @@ from engine.launch.cli._parser import FlagParser, flag_type
 from engine.launch.local._binding import BIND_VARIABLE
 from engine.net import _torch_variables
 from engine.net._interfaces import INTERFACE_VARIABLE, allowed_interfaces
-from engine.net._placement import MAX_RANKS
 
 _PR_SET_PDEATHSIG = 1
 

@@ -54,7 +54,7 @@ class Discovery:
 
     def close(self) -> None:
         self._end_run()
-        kill_sessions([each.pid for each in self._earlier])
+        kill_sessions({each.pid for each in self._earlier})
         self._reaper.close()
         for process in self._earlier:
             process.wait()
@@ -86,7 +86,7 @@ class Discovery:
     def _end_run(self) -> None:
         if self._process is not None:
             if _status(self._process) is None:
-                kill_sessions([self._process.pid])
+                kill_sessions({self._process.pid})
             self._earlier.append(self._process)
         self._process = None
         self._files.close()

@@ -3,6 +3,7 @@
 import math
 import signal
 
+from engine._settings import MAX_RANKS
 from engine.launch._causes import Cause, exit_cause
 from engine.launch._job import Job
 from engine.launch._options import ElasticOptions, OutputOptions, SshOptions
@@ -11,7 +12,6 @@ from engine.launch.elastic._slots import Slots, Worker
 from engine.launch.ssh._agents import SSH_FAILED, lost_connection
 from engine.launch.ssh._connection import Failure
 from engine.net._membership import NO_STATE
-from engine.net._placement import MAX_RANKS
 from engine.net._protocol import Message
 
 

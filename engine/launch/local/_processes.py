@@ -6,7 +6,6 @@ import signal
 import subprocess
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from engine.launch._loop import STOP_SIGNALS
 from engine.launch.local._process_tree import ProcessTree
@@ -16,12 +15,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _GROUP_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)  # these go to the whole process group
 
 
-@dataclass
 class _Rank:
-    leader: subprocess.Popen[bytes]
-    awaited: set[int]  # the leader or, once it has ended, the orphans that we have adopted
-    stop_signal: int | None = None
-    signalled: set[int] = field(default_factory=set)  # the processes that have had that signal
+    def __init__(self, leader: subprocess.Popen[bytes]) -> None:
+        self.leader = leader
+        self.awaited = {leader.pid}  # the leader or, once it has ended, the orphans that we have adopted
+        self.stop_signal: int | None = None
+        self.signalled: set[int] = set()  # the processes that have had that signal
 
     def send(self, number: int, tree: ProcessTree, spared: Container[int] = ()) -> list[int]:
         """Send the signal to the rank's programs, and return their ids."""
@@ -37,6 +36,15 @@ def _kill(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def _own_children() -> set[int]:
+    """There are seldom any, and learning that is much faster than listing the host's processes."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
+    return ProcessTree().children(os.getpid())
+
+
 class Processes:
     """Each rank leads a session and a process group. Orphans become our children, even those that left both.
 
@@ -46,7 +54,7 @@ class Processes:
 
     def __init__(self) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        self._inherited = ProcessTree().children(os.getpid())  # a shell may have left these to us
+        self._inherited = _own_children()  # a shell may have left these to us
         self._ranks: dict[int, _Rank] = {}
         self._reaper = Reaper()
 
@@ -70,7 +78,7 @@ class Processes:
         stdin = None if has_stdin else subprocess.DEVNULL
         stdout, stderr = outputs
         leader = self._reaper.start(command, cpus, env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
-        self._ranks[rank] = _Rank(leader, {leader.pid})
+        self._ranks[rank] = _Rank(leader)
 
     def send_signal(self, number: int, only: int | None = None) -> None:
         ranks = [rank for each, rank in self._ranks.items() if only in (None, each)]
@@ -116,7 +124,7 @@ class Processes:
             rank.leader.wait()
         self._ranks.clear()
         # Killing an orphan makes us the parent of its children, so repeat until there are none.
-        while orphans := ProcessTree().children(os.getpid()) - self._inherited:
+        while orphans := _own_children() - self._inherited:
             for orphan in orphans:
                 try:
                     os.kill(orphan, signal.SIGKILL)

@@ -3,37 +3,43 @@
 Each child leads a session, and writes "KEY ID" to the reaper before it runs its command. So there is no
 moment at which it could be missed. The launcher writes "KEY" alone when that session is over. The end of
 the input is the end of the launcher. This file is run as a script while the ranks start, and so imports
-nothing of the engine and little else.
+nothing that the interpreter would have to load.
 """
 
 import os
-import signal
 import sys
-from collections.abc import Collection
-from contextlib import suppress
+
+_SIGKILL = 9
 
 
-def in_sessions(sessions: Collection[int]) -> dict[int, int]:
+def in_sessions(sessions: set[int]) -> dict[int, int]:
     """Maps the id of each process in those sessions to its session."""
     found = {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc") if sessions else ())):
-        with suppress(OSError):
+        try:
             if (session := os.getsid(pid)) in sessions:
                 found[pid] = session
+        except OSError:
+            continue
     return found
 
 
-def kill_sessions(sessions: Collection[int]) -> None:
+def _kill(target: int) -> None:
+    try:
+        os.kill(target, _SIGKILL)
+    except OSError:
+        return
+
+
+def kill_sessions(sessions: set[int]) -> None:
     """Kill by session, because a wrapper such as `timeout` leaves its process group."""
     for session in sessions:
-        with suppress(OSError):
-            os.killpg(session, signal.SIGKILL)
+        _kill(-session)
     killed: set[int] = set()
     while left := in_sessions(sessions).keys() - killed:
         killed |= left
         for pid in left:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+            _kill(pid)
 
 
 def main() -> None:
