@@ -10,7 +10,7 @@ from engine.torch._autograd import collectives
 from engine.torch._sparse import sparse_allreduce_async
 from engine.torch._tensors import TENSORS
 from engine.torch._unreduced import changed_error
-from engine.training.adapter import DENSE, Compressor, Options, Transfer, calls, op_with, synchronize
+from engine.training.adapter import DENSE, Compressor, Options, Transfer, calls, synchronize
 
 
 class _Member:
@@ -49,10 +49,13 @@ class DenseTransfer:
     ) -> None:
         self._name = name
         self._compression = options.compression
-        self._members = [_Member(index, each, options.compression) for index, each in parameters.items()]
+        self._members = []
+        sent: Any = []
+        for index, parameter in parameters.items():
+            self._members.append(member := _Member(index, parameter, options.compression))
+            sent.append(member.sent)
         self._elsewhere: Container[int] = ()
         start: Callable[..., int] = collectives.grouped_allreduce_async_
-        sent: Any = [member.sent for member in self._members]
         if owners is not None:
             rank, flags = options.process_set.rank(), calls.ASYNC | calls.IN_PLACE
             self._elsewhere = {
@@ -66,8 +69,8 @@ class DenseTransfer:
             return
         if len(sent) == 1:
             start, sent = collectives.allreduce_async_, sent[0]
-        op = op_with(options.compression, options.op)
-        self._handle = start(sent, None, name, op, *options.scale_factors, options.process_set)
+        prescale, postscale = options.scale_factors
+        self._handle = start(sent, None, name, options.op_for_core, prescale, postscale, options.process_set)
 
     def wait(self) -> None:
         synchronize(self._handle)

@@ -60,9 +60,11 @@ cdef inline void clear_list(SegmentList* seglist) noexcept nogil:
 cdef inline int append_segment(
     SegmentList* seglist, const View* view, int64_t first, int64_t bytes
 ) except -1 nogil:
-    if bytes:
-        seglist.segments.push_back(Segment(view, first, seglist.bytes, seglist.bytes + bytes))
-        seglist.bytes += bytes
+    cdef Segment* segment
+    if bytes:  # Filling the segment in place is faster than copying one that has only just been written.
+        segment = &seglist.segments.emplace_back()
+        segment.view, segment.first, segment.start = view, first, seglist.bytes
+        segment.end = seglist.bytes = seglist.bytes + bytes
     return 0
 
 

@@ -273,8 +273,11 @@ class GradientTracker:
             unit = self._units[index]
             self._arrived[unit[0]] = arrived = self._arrived.get(unit[0], 0) + 1
             if arrived == len(unit):
-                self._forms.update((member, gradients.form(member)) for member in unit)
-                if any(forms := [self._forms[member] for member in unit]):
+                forms = []
+                for member in unit:
+                    self._forms[member] = form = gradients.form(member)
+                    forms.append(form)
+                if any(forms):
                     self._transfers[unit[0]] = self._start(gradients.send, self._name(unit), unit, forms)
 
     def _start_used_map(self, gradients: Gradients, is_wanted: bool = True) -> None:

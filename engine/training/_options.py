@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy
@@ -13,7 +14,7 @@ from engine._errors import warn
 from engine.core.calls._reduce_ops import Adasum, Average, Sum
 from engine.core.session._process_set import ProcessSet, check_is_process_set, global_process_set
 from engine.training._arguments import check_count
-from engine.training._compression import Compressor, Int8WithErrorFeedback, NoneCompressor, is_int8
+from engine.training._compression import Compressor, Int8WithErrorFeedback, NoneCompressor, is_int8, op_with
 
 
 @dataclass
@@ -64,6 +65,10 @@ class Options:
             )
         self.groups = _checked_groups(self.groups, self.is_parameter)
         self.scale_factors = 1 / self.predivide, self.predivide
+
+    @cached_property
+    def op_for_core(self) -> int:
+        return op_with(self.compression, self.op)
 
     @staticmethod
     def is_parameter(value: Any, /) -> bool:

@@ -4,6 +4,7 @@ Each process set has a *channel* (see `_channel.pxd`), which lies in a *segment*
 """
 
 from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from engine.backends._int8 cimport round_inputs
@@ -38,6 +39,10 @@ cdef class ShmBackend(Backend):
     cdef Channel channel
     cdef Transfer transfer
     cdef SingleCopy single_copy
+    # A peer that reads a cache line may take it away, so a rank reads its own message from this private copy.
+    # Where ranks outnumber cores, messages are too long to be copied, and this is empty.
+    cdef vector[char] own_message
+    cdef int64_t own_bytes
     cdef bint written  # this rank has published the transfer's current step
 
     def traffic(self):
@@ -47,10 +52,15 @@ cdef class ShmBackend(Backend):
         }
 
     cdef char* send_buffer(self) noexcept nogil:
-        return <char*>(control_block(&self.channel, self.rank) + 1)
+        if self.own_message.empty():
+            return <char*>(control_block(&self.channel, self.rank) + 1)
+        return self.own_message.data()
 
     cdef int post(self, int64_t bytes) except -1 nogil:
-        control_block(&self.channel, self.rank).bytes = bytes
+        cdef ControlBlock* block = control_block(&self.channel, self.rank)
+        if not self.own_message.empty():
+            memcpy(block + 1, self.own_message.data(), bytes)
+        block.bytes = self.own_bytes = bytes
         publish(&self.channel, True)
         return 0
 
@@ -68,7 +78,10 @@ cdef class ShmBackend(Backend):
             return 0
         for rank in range(self.size):
             block = control_block(&self.channel, rank)
-            messages[rank] = Message(<char*>(block + 1), min(block.bytes, self.message_limit))
+            if rank == self.rank:
+                messages[rank] = Message(self.send_buffer(), self.own_bytes)
+            else:
+                messages[rank] = Message(<char*>(block + 1), min(block.bytes, self.message_limit))
         self.channel.step += 1
         # All peers have finished with this block. Fetching it now spares the next post a cache miss.
         prefetch_for_write(control_block(&self.channel, self.rank))
@@ -181,6 +194,7 @@ cdef class ShmFabric(Fabric):
         backend.rank = backend.channel.rank = ranks.index(self.rank)
         backend.size = backend.channel.size = size
         backend.message_limit = message_limit
+        backend.own_message.resize(0 if tuning.is_oversubscribed else message_limit)
         backend.channel.buffers = backend.mapping.data
         backend.channel.buffer_bytes = buffer_bytes
         backend.channel.control_blocks = backend.mapping.data + 2 * size * buffer_bytes

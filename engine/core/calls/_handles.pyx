@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_REFCNT, Py_XDECREF
 from libc.stdint cimport int64_t
 
 from engine.backends._gpu cimport NO_FAULT
@@ -34,7 +34,7 @@ cdef enum:
 
 cdef Numbers handles = Numbers()  # asynchronous requests that nobody has synchronized
 cdef list abandoned = []  # blocking requests whose caller was interrupted; the engine still needs them
-cdef list spares = []  # emptied handles, whose containers save later calls their allocations
+cdef vector[PyObject*] spares  # emptied handles, whose containers save later calls their allocations
 cdef uint64_t completions_seen = 0  # by the program
 cdef object check_running = None
 
@@ -203,19 +203,25 @@ cdef void release_tensors(Handle handle) noexcept:
 
 
 cdef Handle new_handle():
-    return <Handle>spares.pop() if spares else Handle.__new__(Handle)
+    if spares.empty():
+        return Handle.__new__(Handle)
+    cdef Handle handle = <Handle>spares.back()
+    spares.pop_back()
+    Py_DECREF(handle)
+    return handle
 
 
 cdef int recycle(Handle handle) except -1:
     """Keep the handle for a later call, if the caller has the only reference to it."""
     cdef bint is_small = not handle.grouped and handle.request.key.size() < LARGEST_SPARE
-    if Py_REFCNT(handle) != 1 or not is_small or len(spares) >= MOST_SPARES:
+    if Py_REFCNT(handle) != 1 or not is_small or spares.size() >= MOST_SPARES:
         return 0
     release_tensors(handle)
     clear_request(&handle.request)
     handle.port = handle.arrays = handle.name = handle.call_site = None
     handle.entry = handle.output = handle.on_gpu = None
-    spares.append(handle)
+    spares.push_back(<PyObject*>handle)
+    Py_INCREF(handle)
     return 0
 
 

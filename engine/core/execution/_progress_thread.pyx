@@ -11,7 +11,7 @@ from engine.core.execution._progress cimport Progress, drive, is_over
 
 cdef enum:
     WATCH_NS = 20_000_000  # between checks of GPUs that are at work
-    BUSY_REQUESTS = 64  # that arrive within one pause, after which the thread pauses again
+    BUSY_REQUESTS = 16  # that arrive within one pause, after which the thread pauses again
     MOST_PAUSES = 8
 
 
