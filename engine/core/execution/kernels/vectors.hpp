@@ -20,6 +20,15 @@ using Floats = VectorOf<float>::Type;
 using Words = VectorOf<uint32_t>::Type;
 using Halves = VectorOf<uint16_t, VECTOR_BYTES / 2>::Type;
 
+// AMD's processors find these loops' streams by themselves, and explicit prefetches only slow them down.
+inline bool gains_from_prefetching() {
+#if defined(__x86_64__)
+  return !__builtin_cpu_is("amd");
+#else
+  return true;
+#endif
+}
+
 // A finite value less itself has no bit set.
 template <class Reals>
 bool are_finite(Reals values) {
@@ -118,7 +127,9 @@ struct BoolLanes : IntegerLanes<uint8_t> {
 template <class Lanes, ReduceOp op>
 struct Vectorised {
   using Stored = typename Lanes::Stored;
-  static constexpr int64_t kStep = sizeof(Stored);
+  static constexpr int64_t kStep = sizeof(Stored), kLine = 64;
+  static constexpr bool kHasScaling =
+      std::is_base_of_v<Scaling<float>, Lanes> || std::is_base_of_v<Scaling<double>, Lanes>;
 
   // What the kernel was called with. The loops use a copy, which stores to the target cannot change.
   struct Call {
@@ -127,29 +138,30 @@ struct Vectorised {
   };
 
   // The loop that two ranks spend their time in. The peer's lines are asked for ahead, with intent
-  // to write, and so is the next chunk of the tensor, which comes from main memory.
-  static void reduce_and_refill(const Call call, const Lanes lanes, const Operands operands, int64_t end) {
+  // to write, and so is the next chunk of the tensor, which comes from main memory. `end` is whole lines.
+  template <bool kRefills>
+  __attribute__((always_inline)) static void reduce_two(const Call call, const Lanes lanes,
+                                                        const Operands operands, int64_t end) {
+    if (end == 0) return;  // there may be only one source
     const char *first = operands.sources[0], *second = operands.sources[1];
-    for (int64_t at = 0; at < end; at += kStep) {
-      __builtin_prefetch(operands.spent + at + 1024, 1);
-      __builtin_prefetch(operands.refill + at + 2048, 0, 2);
-      __builtin_prefetch(operands.target + at + 1024, 1);
-      const Stored next = load_as<Stored>(operands.refill + at);
-      store(call, lanes, operands.target, at, kStep, pair(lanes, first + at, second + at));
-      store_as(operands.spent + at, next);
+    const bool prefetches = gains_from_prefetching();
+    for (int64_t line = 0; line < end; line += kLine) {
+      if (prefetches) {
+        if (kRefills || operands.spent) __builtin_prefetch(operands.spent + line + 1024, 1);
+        if (kRefills) __builtin_prefetch(operands.refill + line + 2048, 0, 2);
+        __builtin_prefetch(operands.target + line + 1024, 1);
+      }
+#pragma GCC unroll 2
+      for (int64_t within = 0; within < kLine; within += kStep) {
+        const int64_t at = line + within;
+        const Stored next = kRefills ? load_as<Stored>(operands.refill + at) : Stored{};
+        store(call, lanes, operands.target, at, kStep, pair(lanes, first + at, second + at));
+        if (kRefills) store_as(operands.spent + at, next);
+      }
     }
   }
 
-  static void reduce_two(const Call call, const Lanes lanes, const Operands operands, int64_t end) {
-    const char *first = operands.sources[0], *second = operands.sources[1];
-    for (int64_t at = 0; at < end; at += kStep) {
-      if (operands.spent) __builtin_prefetch(operands.spent + at + 1024, 1);
-      __builtin_prefetch(operands.target + at + 1024, 1);
-      store(call, lanes, operands.target, at, kStep, pair(lanes, first + at, second + at));
-    }
-  }
-
-  static auto pair(const Lanes& lanes, const char* first, const char* second) {
+  __attribute__((always_inline)) static auto pair(const Lanes& lanes, const char* first, const char* second) {
     return combine<op>(lanes.widen(load_as<Stored>(first)), lanes.widen(load_as<Stored>(second)));
   }
 
@@ -178,22 +190,35 @@ struct Vectorised {
     store(call, lanes, operands.target, at, bytes, total);
   }
 
-  static void run(const Reduction& reduction, const Operands& given) {
-    const Call call{reduction, given};
-    const Operands operands = given;
-    const Lanes lanes(reduction);
-    const int64_t end = operands.bytes / kStep * kStep, tail = operands.bytes - end;
+  __attribute__((always_inline)) static void reduce_all(const Call call, const Lanes lanes) {
+    const Operands operands = call.operands;
+    const int64_t lines_end = operands.count == 2 ? operands.bytes / kLine * kLine : 0;
+    const int64_t end = operands.bytes / kStep * kStep;
     if (operands.refill) {
-      reduce_and_refill(call, lanes, operands, end);
-    } else if (operands.count == 2) {
-      reduce_two(call, lanes, operands, end);
+      reduce_two<true>(call, lanes, operands, lines_end);
     } else {
-      for (int64_t at = 0; at < end; at += kStep) reduce_one(call, lanes, operands, at, kStep);
+      reduce_two<false>(call, lanes, operands, lines_end);
     }
-    if (tail) {
-      reduce_one(call, lanes, operands, end, tail);
-      if (operands.refill) std::memcpy(operands.spent + end, operands.refill + end, tail);
+    for (int64_t at = lines_end; at < end; at += kStep) reduce_one(call, lanes, operands, at, kStep);
+    if (end < operands.bytes) reduce_one(call, lanes, operands, end, operands.bytes - end);
+    if (operands.refill && lines_end < operands.bytes) {
+      std::memcpy(operands.spent + lines_end, operands.refill + lines_end, operands.bytes - lines_end);
     }
+  }
+
+  // A plain sum or average gets loops in which the scaling's flags are constants, and so need no branches.
+  static void run(const Reduction& reduction, const Operands& operands) {
+    const Call call{reduction, operands};
+    Lanes lanes(reduction);
+    if constexpr ((op == SUM || op == AVERAGE) && kHasScaling) {
+      if (!lanes.scales_inputs && !lanes.scales_result && lanes.inverse_is_exact) {
+        lanes.scales_inputs = lanes.scales_result = lanes.divides = false;
+        if (reduction.divisor == 1) return reduce_all(call, lanes);
+        lanes.divides = lanes.inverse_is_exact = true;
+        return reduce_all(call, lanes);
+      }
+    }
+    reduce_all(call, lanes);
   }
 };
 
