@@ -3,6 +3,7 @@
 Every fault that one rank can see by itself is raised here, before the other ranks hear of the request.
 """
 
+from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t
@@ -47,84 +48,92 @@ cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, o
     cdef Port port = port_of(process_set)
     if average is not None:
         op = op_from(op, average)
-    return submit(port, arrays, flags, reducing(ALLREDUCE, op, prescale, postscale), tensors, name, None)
+    cdef Head head
+    set_reducing(&head, ALLREDUCE, op, prescale, postscale, ITSELF)
+    return submit(port, arrays, flags, &head, tensors, name, None)
 
 
 cpdef reducescatter(Arrays arrays, int flags, tensors, name, process_set, op, prescale, postscale):
     cdef Port port = port_of(process_set)
-    return submit(port, arrays, flags, reducing(REDUCESCATTER, op, prescale, postscale), tensors, name, None)
+    cdef Head head
+    set_reducing(&head, REDUCESCATTER, op, prescale, postscale, ITSELF)
+    return submit(port, arrays, flags, &head, tensors, name, None)
 
 
 cpdef allgather(Arrays arrays, int flags, tensors, name, process_set):
-    return submit(port_of(process_set), arrays, flags, plain(ALLGATHER), tensors, name, None)
+    cdef Head head = plain(ALLGATHER)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, None)
 
 
 def allgather_evenly(arrays, int flags, tensors, name, process_set):
     """An allgather in which all ranks have the same number of rows, so no counts are exchanged."""
     cdef Head head = plain(ALLGATHER)
     head.purpose = EVENLY
-    return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, None)
 
 
 def allgather_despite_joins(arrays, int flags, tensors, name, process_set):
     """An allgather that goes on while ranks have joined. Those contribute no rows."""
     cdef Head head = plain(ALLGATHER)
     head.op = SUM
-    return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, None)
 
 
 cpdef alltoall(Arrays arrays, int flags, tensors, name, process_set, splits):
-    return submit(port_of(process_set), arrays, flags, plain(ALLTOALL), tensors, name, splits)
+    cdef Head head = plain(ALLTOALL)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, splits)
 
 
 cpdef broadcast(Arrays arrays, int flags, tensors, name, process_set, root_rank):
     cdef Port port = port_of(process_set)
     cdef Head head = plain(BROADCAST)
     head.root = checked_root(root_rank, process_set)
-    return submit(port, arrays, flags, head, tensors, name, None)
+    return submit(port, arrays, flags, &head, tensors, name, None)
 
 
 def reduce(arrays, int flags, tensors, name, process_set, root_rank, op, prescale, postscale):
     cdef Port port = port_of(process_set)
-    cdef Head head = reducing(ALLREDUCE, op, prescale, postscale, TO_REDUCE)
+    cdef Head head
+    set_reducing(&head, ALLREDUCE, op, prescale, postscale, TO_REDUCE)
     head.root = checked_root(root_rank, process_set)
-    if not is_root(port, head):
+    if not is_root(port, &head):
         flags = flags & ~<int>IS_IN_PLACE | IS_UNWANTED
-    return submit(port, arrays, flags, head, tensors, name, None)
+    return submit(port, arrays, flags, &head, tensors, name, None)
 
 
 def reduce_to_owners(arrays, int flags, tensors, name, process_set, owners, op, prescale, postscale):
     """Reduce each tensor to its owner, a rank within the set. Nothing is written on the other ranks."""
     cdef Port port = port_of(process_set)
-    cdef Head head = reducing(ALLREDUCE, op, prescale, postscale, BY_OWNER)
-    return submit(port, arrays, flags, head, tensors, name, owners)
+    cdef Head head
+    set_reducing(&head, ALLREDUCE, op, prescale, postscale, BY_OWNER)
+    return submit(port, arrays, flags, &head, tensors, name, owners)
 
 
 def broadcast_from_owners(arrays, int flags, tensors, name, process_set, owners):
     """Broadcast each tensor from its owner, a rank within the set."""
     cdef Head head = plain(BROADCAST)
     head.purpose = BY_OWNER
-    return submit(port_of(process_set), arrays, flags, head, tensors, name, owners)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, owners)
 
 
 def gather(arrays, int flags, tensors, name, process_set, root_rank):
     cdef Head head = plain(ALLTOALL)
     head.purpose, head.root = TO_GATHER, checked_root(root_rank, process_set)
-    return submit(port_of(process_set), arrays, flags, head, tensors, name, None)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, None)
 
 
 def scatter(arrays, int flags, tensors, name, process_set, root_rank, splits):
     cdef Head head = plain(ALLTOALL)
     head.purpose, head.root = TO_SCATTER, checked_root(root_rank, process_set)
-    return submit(port_of(process_set), arrays, flags, head, tensors, name, splits)
+    return submit(port_of(process_set), arrays, flags, &head, tensors, name, splits)
 
 
 def message(arrays, int flags, tensor, str name, Port pair, int sender):
     """Make the request for either end of a message. Pass the result to `launch`."""
     cdef Head head = plain(BROADCAST)
     head.purpose, head.root = TO_SEND, sender
-    flags |= IS_UNLAUNCHED | IS_IN_PLACE | (IS_ONLY_READ if is_root(pair, head) else 0)
-    cdef Handle handle = submit(pair, arrays, flags, head, tensor, name, None)
+    flags |= IS_UNLAUNCHED | IS_IN_PLACE | (IS_ONLY_READ if is_root(pair, &head) else 0)
+    cdef Handle handle = submit(pair, arrays, flags, &head, tensor, name, None)
     handle.find_predecessor()  # a message that is refused must not use up its number
     return handle
 
@@ -134,7 +143,8 @@ def launch(Handle handle, int flags):
 
 
 def barrier(process_set, int flags=0):
-    return submit(port_of(process_set), None, flags, plain(BARRIER), None, None, None)
+    cdef Head head = plain(BARRIER)
+    return submit(port_of(process_set), None, flags, &head, None, None, None)
 
 
 def join(Port port):
@@ -172,38 +182,43 @@ cdef inline Head plain(Kind kind) noexcept:
     return Head(kind, False, AVERAGE, False, 0, 1, 1, ITSELF, False, EXACT, 0)
 
 
-cdef inline bint is_root(Port port, Head head) except -1:
+cdef inline bint is_root(Port port, const Head* head) except -1:
     return port.ranks[port.rank] == head.root
 
 
-cdef Head reducing(Kind kind, op, prescale, postscale, int purpose=ITSELF) except *:
-    cdef Head head = plain(kind)
+cdef inline int set_reducing(Head* head, Kind kind, op, prescale, postscale, int purpose) except -1:
     cdef int64_t number = -1
     cdef int overflow
+    head[0] = plain(kind)
     head.purpose = purpose
     if op is not None:
         if type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool):
             number = PyLong_AsLongLongAndOverflow(op, &overflow)
-        set_op(&head, number)
+        set_op(head, number)
         if head.op > <int>PRODUCT:
             raise ValueError(unknown_op(op))
-        check_op(&head, NULL)
+        if number > <int>SUM:
+            check_op(head, NULL)
     head.prescale = factor(prescale, "prescale_factor")
     head.postscale = factor(postscale, "postscale_factor")
-    check_factors(&head, NULL)
-    return head
+    if head.prescale != 1 or head.postscale != 1:
+        check_factors(head, NULL)
+    return 0
 
 
 cdef inline double factor(given, str name) except? -1:
-    cdef double value
+    """Adding 0.0 gives -0.0 and 0.0 one signature."""
+    return (PyFloat_AS_DOUBLE(given) if type(given) is float else as_real(given, name)) + 0.0
+
+
+cdef double as_real(given, str name) except? -1:
     try:
-        value = given
+        return given
     except TypeError:
         raise TypeError(f"{name} must be a real number, not {type(given).__name__}") from None
-    return value + 0.0  # so that -0.0 and 0.0 have one signature
 
 
-cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name, splits):
+cdef object submit(Port port, Arrays arrays, int flags, Head* head, tensors, name, splits):
     """`splits` is what a tensor needs beside its array: an alltoall's splits, or its owner."""
     cdef Handle handle = new_handle()
     handle.port = port
@@ -220,7 +235,7 @@ cdef object submit(Port port, Arrays arrays, int flags, Head head, tensors, name
         if handle.grouped:
             add_group(handle, head, flags, tensors, splits)
         elif head.kind != <int>BARRIER:
-            handle.request.tensors.resize(1)
+            handle.request.tensors.emplace_back()
             handle.output = add_tensor(handle, &handle.request.tensors[0], head, flags, tensors, splits)
         if handle.request.on_gpu:
             mark_inputs(&handle.request, port.comm.gpus)
@@ -249,7 +264,7 @@ cdef int set_name(Handle handle, name) except -1:
     return 0
 
 
-cdef int add_group(Handle handle, Head head, int flags, tensors, splits) except -1:
+cdef int add_group(Handle handle, const Head* head, int flags, tensors, splits) except -1:
     if hasattr(tensors, "shape") or not hasattr(tensors, "__iter__"):
         raise TypeError(f"expected a sequence of tensors, not {type(tensors).__name__}")
     cdef list members = list(tensors)
@@ -271,7 +286,7 @@ cdef int add_group(Handle handle, Head head, int flags, tensors, splits) except 
     return 0
 
 
-cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, array, splits):
+cdef object add_tensor(Handle handle, Tensor* tensor, const Head* head, int flags, array, splits):
     """Returns the tensor's part of `handle.output`."""
     cdef Layout layout
     cdef bint is_written = handle.request.writes_inputs
@@ -282,10 +297,10 @@ cdef object add_tensor(Handle handle, Tensor* tensor, Head head, int flags, arra
         describe_list(handle, array, False, &layout, &tensor.inputs)
     else:
         handle.describe(array, is_written, &layout)
-    check_tensor(&head, layout.dtype, 1 if flags & IS_FLAT else layout.ndim, NULL)
-    if is_written:
-        check_writable(&layout)
+    check_tensor(head, layout.dtype, 1 if flags & IS_FLAT else layout.ndim, NULL)
     set_view(&tensor.input, &layout)
+    if is_written and (layout.read_only or not tensor.input.axes.empty()):
+        check_writable(&layout)
     if layout.device_type:
         if handle.port.progress.halted:  # as in a forked child, which must leave the driver alone
             raise handle.port.progress.error()
@@ -351,7 +366,7 @@ cdef object take_output(Handle handle, Tensor* tensor, output, const Layout* giv
     return output
 
 
-cdef int set_rows_sent(Tensor* tensor, Port port, Head head, int64_t rows, splits) except -1:
+cdef int set_rows_sent(Tensor* tensor, Port port, const Head* head, int64_t rows, splits) except -1:
     cdef vector[int64_t] counts
     tensor.rows.reserve(port.size)
     if head.kind == <int>ALLGATHER:

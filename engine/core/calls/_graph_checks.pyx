@@ -85,7 +85,7 @@ cdef void encode(Call* call) noexcept nogil:
     cdef Described tensor
     cdef size_t index
     cdef int i
-    encode_head(&call.request.signature, call.head)
+    encode_head(&call.request.signature, &call.head)
     for index in range(call.described.size()):
         tensor = call.described[index]
         for i in range(tensor.ndim):

@@ -81,7 +81,6 @@ cdef class Handle:
 
     cdef int hold(self, object owner) except -1:
         """Keep alive something that a tensor's memory depends on."""
-        self.held.reserve(4)
         self.held.push_back(<PyObject*>owner)
         Py_INCREF(owner)
         return 0
@@ -145,15 +144,15 @@ cdef class Handle:
 
     cdef object error(self):
         """What a request that is over has failed with, or None."""
+        if not has_failed(&self.request):
+            return None
         if not self.request.done:
             return self.port.progress.error()
         if self.request.refusal.get() != NULL:
             return refusal_error(self, self.request.refusal.get())
         if self.request.capture_fault != NO_FAULT:
             return capture_error(label_of(self), self.request.capture_fault)
-        if self.request.out_of_memory:
-            return MemoryError(f"there is no memory for the result of {label_of(self)}")
-        return None
+        return MemoryError(f"there is no memory for the result of {label_of(self)}")
 
     cdef object launch(self, bint blocking):
         """Submit the request. Returns its result or, unless blocking, its number."""
@@ -223,6 +222,12 @@ cdef int recycle(Handle handle) except -1:
     spares.push_back(<PyObject*>handle)
     Py_INCREF(handle)
     return 0
+
+
+cdef inline bint has_failed(const Request* request) noexcept:
+    """Of a request that is over."""
+    cdef bint is_at_fault = request.capture_fault != NO_FAULT or request.out_of_memory
+    return not request.done or request.refusal.get() != NULL or is_at_fault
 
 
 cdef inline bint is_over(Handle handle) except -1:
@@ -372,9 +377,8 @@ cdef object finish(Handle handle):
 
 cdef inline object result_of(Handle handle):
     cdef Request* request = &handle.request
-    error = handle.error()
-    if error is not None:
-        raise error
+    if has_failed(request):
+        raise handle.error()
     if request.kind == JOIN:
         return handle.port.ranks[request.last_joined]
     if request.kind == BARRIER:

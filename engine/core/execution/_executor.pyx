@@ -3,16 +3,18 @@
 cimport cython
 
 from engine.backends._gpu cimport NO_FAULT, GpuBackend, GpuEvent, shared
-from engine.backends._interface cimport ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER, Operation
-from engine.backends._reduction cimport ADASUM
+from engine.backends._interface cimport ALLREDUCE, ALLTOALL, BROADCAST, DONE, MOVED, REDUCESCATTER, Operation
+from engine.backends._reduction cimport ADASUM, Operands, ReduceOp, apply_reduction
 from engine.backends._segment_lists cimport Contributions, copy_range, reduce_range, write_range
 from engine.backends._sync cimport release
+from engine.backends._views cimport View
 from engine.core.execution._fusion cimport Part, fuse
+from engine.core.execution._kernels cimport make_reduction
 from engine.core.execution._operations cimport (
     extent_of, lay_out, lay_out_counted, lay_out_counts, lay_out_next_owner,
 )
 from engine.core.monitoring._recorder cimport FINISHED, count_batch
-from engine.core.negotiation._signature cimport hides_rows, rows_vary
+from engine.core.negotiation._signature cimport ITSELF, Head, Signature, hides_rows, rows_vary
 
 
 @cython.final
@@ -32,8 +34,10 @@ cdef class Executor:
     ) except -1 nogil:
         cdef Request* request
         cdef size_t step
-        self.plan = self.builder.plan = plan
         self.requests = self.builder.requests = requests
+        if plan.is_eager and allreduce_payloads(self, plan, announcements):
+            return complete(self, 0)
+        self.plan = self.builder.plan = plan
         for step in range(plan.steps.size()):
             request = requests[0][step]
             if request != NULL:
@@ -150,6 +154,39 @@ cdef int follow_inputs(Executor self, Batch* batch) except -1 nogil:
 
 
 # The payloads of announcements, which `_payload.pxd` describes
+
+cdef inline int allreduce_payloads(
+    Executor self, const Plan* plan, const Announcement* announcements
+) except -1 nogil:
+    """If the plan is an allreduce with a contiguous result, carry it out, and return True.
+
+    The payloads are all its inputs, so it needs neither a batch nor segment lists.
+    """
+    cdef const Signature* signature = plan.steps[0].signature.get()
+    cdef const Head* head = &signature.head
+    cdef Request* request = self.requests[0][0]
+    if head.kind != <int>ALLREDUCE or head.purpose != ITSELF or request == NULL:
+        return False
+    cdef const View* result = &request.tensors[0].input if request.in_place else &request.tensors[0].output
+    if request.tensors[0].layout:
+        result = &request.tensors[0].output
+    if not result.axes.empty() or result.data == NULL:
+        return False
+    cdef int size = self.backend.size, rank
+    for rank in range(size):
+        if announcements[rank].header.payload_bytes != result.bytes:
+            wrong_payload(self, rank)
+        self.payloads[rank] = announcements[rank].payload
+    apply_reduction(
+        make_reduction(
+            self.builder.simd_level, signature.tensors[0].dtype, <ReduceOp>head.op, head.prescale,
+            head.postscale, size,
+        ),
+        Operands(result.data, self.payloads.data(), size, result.bytes, NULL, NULL),
+    )
+    count_batch(self.recorder, 1, result.bytes)
+    return True
+
 
 cdef int use_payloads(Executor self, Batch* batch, const Announcement* announcements) except -1 nogil:
     """Lay out the operation, and carry it out if the payloads have its data. Return whether they do."""

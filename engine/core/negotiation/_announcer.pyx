@@ -56,7 +56,7 @@ cdef class Announcer:
         cdef Header* header = <Header*>message
         cdef uint64_t* words = <uint64_t*>(header + 1)
         cdef uint32_t count = write_words(self, words)
-        cdef uint32_t sequences = write_sequences(self, words + count)
+        cdef uint32_t sequences = 0 if self.by_sequence.empty() else write_sequences(self, words + count)
         cdef char* rest = <char*>(words + count + sequences)
         cdef Request* only = only_request(self, words, count)
         cdef int64_t length = min(<int64_t>(self.records.size() - self.records_sent), self.record_limit)

@@ -45,8 +45,9 @@ cdef class ResponseCache:
         return self.entries[slot].serial if <size_t>slot < self.entries.size() else 0
 
     cdef void touch(self, int slot) noexcept nogil:
-        unlink(self, slot)
-        link_as_newest(self, slot)
+        if slot != self.newest:
+            unlink(self, slot)
+            link_as_newest(self, slot)
 
     cdef int insert(self, const string& key, SignaturePtr signature, vector[int]* dropped) except -1 nogil:
         if self.capacity == 0 or self.find(key) != NO_SLOT:

@@ -34,42 +34,82 @@ cdef class Planner:
     cdef int decide(self, const Message* messages) except -1 nogil:
         """Make `plan` from one announcement of each rank."""
         cdef Plan* plan = &self.plan
-        cdef bint all_have_payloads = True
         cdef int rank
-        cdef size_t i
-        plan.steps.clear()
+        for rank in range(self.size):
+            if not parse_announcement(messages[rank], &self.announcements[rank]):
+                malformed(rank)
         plan.dropped.clear()
         plan.contested.clear()
         plan.has_records = False
         plan.last_joined = NOBODY
-        self.active.clear()
-        self.candidates.clear()
-        self.awaited.clear()
+        cdef int slot = only_common_slot(self)
+        return plan_in_general(self) if slot == NO_SLOT else plan_only_hit(self, slot)
 
-        for rank in range(self.size):
-            if not parse_announcement(messages[rank], &self.announcements[rank]):
-                malformed(rank)
-            if self.announcements[rank].records.bytes:
-                plan.has_records = True
-                read_records(self, rank, self.announcements[rank].records)
-            if not self.joined_at[rank]:
-                self.active.push_back(&self.announcements[rank])
-            all_have_payloads = all_have_payloads and self.announcements[rank].header.payload_bytes != 0
 
-        # Hits come first: what follows may give their slots to other keys.
-        if not self.active.empty():
-            plan_named_hits(self)
-            plan_unnamed_hits(self)
-        for i in range(self.candidates.size()):
-            plan_if_ready(self, self.candidates[i])
-        for i in range(self.awaited.size()):
-            refuse_if_collectives_differ(self, self.awaited[i])
-        if not self.awaited.empty():
-            refuse_lone_captures(self)
-        if self.joined == self.size:
-            finish_join(self)
-        plan.is_eager = all_have_payloads and plan.steps.size() == 1 and plan.steps[0].hit
-        return 0
+cdef inline int only_common_slot(Planner self) noexcept nogil:
+    """The slot of a named request that is all that any rank has announced, if all have sent its payload.
+
+    That is so in most blocking calls, which are short enough for the general search to matter.
+    """
+    cdef const Announcement* first = &self.announcements[0]
+    cdef const Announcement* each
+    cdef int rank
+    for rank in range(self.size):
+        each = &self.announcements[rank]
+        if each.header.words != 1 or each.header.sequences or each.records.bytes or not each.header.payload_bytes:
+            return NO_SLOT
+        if each.header.first_word != first.header.first_word or each.words[0] != first.words[0]:
+            return NO_SLOT
+    cdef uint64_t word = first.words[0]
+    if self.joined or word == 0 or word & (word - 1) or first.header.first_word >= 1 << (SLOT_BITS - 6):
+        return NO_SLOT
+    cdef int slot = first.header.first_word * 64 + lowest_bit(word)
+    return slot if self.cache.serial(slot) else NO_SLOT
+
+
+cdef inline int plan_only_hit(Planner self, int slot) except -1 nogil:
+    self.plan.steps.resize(1)
+    cdef Step* step = &self.plan.steps[0]
+    step.signature = self.cache.entries[slot].signature
+    step.slot, step.hit = slot, True
+    step.key.clear()
+    step.refusal.reset()
+    self.cache.touch(slot)
+    self.plan.is_eager = True
+    return 0
+
+
+cdef int plan_in_general(Planner self) except -1 nogil:
+    cdef Plan* plan = &self.plan
+    cdef bint all_have_payloads = True
+    cdef int rank
+    cdef size_t i
+    plan.steps.clear()
+    self.active.clear()
+    self.candidates.clear()
+    self.awaited.clear()
+    for rank in range(self.size):
+        if self.announcements[rank].records.bytes:
+            plan.has_records = True
+            read_records(self, rank, self.announcements[rank].records)
+        if not self.joined_at[rank]:
+            self.active.push_back(&self.announcements[rank])
+        all_have_payloads = all_have_payloads and self.announcements[rank].header.payload_bytes != 0
+
+    # Hits come first: what follows may give their slots to other keys.
+    if not self.active.empty():
+        plan_named_hits(self)
+        plan_unnamed_hits(self)
+    for i in range(self.candidates.size()):
+        plan_if_ready(self, self.candidates[i])
+    for i in range(self.awaited.size()):
+        refuse_if_collectives_differ(self, self.awaited[i])
+    if not self.awaited.empty():
+        refuse_lone_captures(self)
+    if self.joined == self.size:
+        finish_join(self)
+    plan.is_eager = all_have_payloads and plan.steps.size() == 1 and plan.steps[0].hit
+    return 0
 
 
 cdef int malformed(int rank) except -1 nogil:

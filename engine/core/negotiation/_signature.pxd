@@ -135,7 +135,7 @@ cdef inline bint is_unnamed(const string& key) noexcept nogil:
     return key.c_str()[0] == UNNAMED
 
 
-cdef int encode_head(string* encoded, Head head) except -1 nogil
+cdef int encode_head(string* encoded, const Head* head) except -1 nogil
 cdef int encode_tensor(
     string* encoded, DType dtype, int device_index, uint32_t layout, int owner, const Axis* axes, int ndim
 ) except -1 nogil

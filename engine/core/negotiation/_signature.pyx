@@ -22,10 +22,10 @@ cdef inline int64_t low_part(int64_t word) noexcept nogil:
     return word & ((1 << HIGH_BIT) - 1)
 
 
-cdef int encode_head(string* encoded, Head head) except -1 nogil:
+cdef int encode_head(string* encoded, const Head* head) except -1 nogil:
     if encoded.capacity() < sizeof(Head):  # reserve() may shrink it too
         encoded.reserve(sizeof(Head) + 6 * sizeof(int64_t))
-    encoded.append(<char*>&head, sizeof(Head))
+    encoded.append(<const char*>head, sizeof(Head))
     return 0
 
 

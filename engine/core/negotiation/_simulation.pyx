@@ -48,7 +48,8 @@ cdef class SimulatedRank:
             self.next_sequence += 1
         else:
             request.key = key_of(kind, name)
-        encode_head(&request.signature, Head(kind, False, 0, False, 0, 1, 1, 0, False, 0, 0))
+        cdef Head head = Head(kind, False, 0, False, 0, 1, 1, 0, False, 0, 0)
+        encode_head(&request.signature, &head)
         for dtype, length in tensors:
             axis = Axis(length, 0)
             encode_tensor(&request.signature, <DType><int>dtype, 0, 0, 0, &axis, 1)

@@ -1,12 +1,12 @@
 """Finding an array's memory through DLPack or the buffer protocol, with no framework linked."""
 
-from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 from cpython.exc cimport PyErr_Clear
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cpython.object cimport PyObject, PyObject_CallObject
+from cpython.object cimport Py_TYPE, PyObject, PyObject_CallObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New, PyTuple_SET_ITEM
 from libc.stdlib cimport llabs
 from libc.string cimport strchr, strcmp
 
@@ -41,7 +41,8 @@ cdef class Arrays:
     `export`, because DLPack does not show a sign that is changed lazily. `owner` gives what keeps such an
     array's memory alive, where the array itself may be given other memory in the meantime.
     `new_empty` takes such an array and the lengths of its axes, and stands in for `empty`.
-    Those of exactly the `buffer_type` go through `export` only if their buffer will not do.
+    Those of exactly the `buffer_type` go through `export` only if their buffer will not do. A reference to
+    such an array must be enough to keep its memory where it is.
     """
 
     def __init__(self, tuple plain_types=(), is_negated=None, owner=None, buffer_type=None, new_empty=None):
@@ -108,14 +109,16 @@ cdef class Arrays:
                     return array
         elif type(array) is self.buffer_type:
             try:
-                return read_exported(array, layout)
+                read_unpinned(array, layout)
+                return array
             except ValueError:
                 pass
         return read_exported(self.export(array, in_place), layout)
 
     cdef bint is_plain(self, object array) noexcept:
-        for plain_type in self.plain_types:
-            if type(array) is plain_type:
+        cdef Py_ssize_t i
+        for i in range(PyTuple_GET_SIZE(self.plain_types)):
+            if PyTuple_GET_ITEM(self.plain_types, i) == <PyObject*>Py_TYPE(array):
                 return True
         return False
 
@@ -134,6 +137,15 @@ cdef class Arrays:
             elif dtype_of(given.code, given.bits) == <int>dtype:
                 return import_memory(self.table, data, given.code, given.bits, shape)
         return self.adopt(as_buffer(data, bytes), like, dtype_names[<int>dtype], shape)
+
+
+cdef int read_unpinned(object array, Layout* layout) except -1:
+    cdef Py_buffer buffer
+    PyObject_GetBuffer(array, &buffer, PyBUF_RECORDS_RO)
+    try:
+        return read_buffer(&buffer, layout)
+    finally:
+        PyBuffer_Release(&buffer)
 
 
 cdef object read_exported(object exported, Layout* layout):
