@@ -111,7 +111,9 @@ cdef int advance_single_copy(SingleCopy* copy) noexcept nogil:
             end_first_step(copy)
         inline_buffer(channel, channel.rank)[0] = copy.outcome
         publish(channel, False)
-        copy.phase, status = REPORTED, MOVED
+        copy.phase, copy.offset, status = REPORTED, 0, MOVED
+    if copy.outcome == <int>SUCCEEDED and keep_slice(copy):
+        return MOVED
     if not all_published(channel):
         return status
     worst = SUCCEEDED
@@ -207,24 +209,30 @@ cdef void start_next_rank(SingleCopy* copy) noexcept nogil:
 
 
 cdef bint read_slice(SingleCopy* copy) noexcept nogil:
-    """Return whether there is more to read. This rank's own data comes last."""
+    """Return whether there is more to read."""
     cdef int64_t left = SLICE_BYTES, bytes
     cdef SegmentList* target
-    while copy.distance <= copy.channel.size and copy.outcome == <int>SUCCEEDED:
+    while copy.distance < copy.channel.size and copy.outcome == <int>SUCCEEDED:
         target = received_from(copy, sender_of(copy))
         if target == NULL or copy.offset >= target.bytes:
             start_next_rank(copy)
             continue
         if left == 0:
             return True
-        bytes = min(left, target.bytes - copy.offset)
-        if copy.distance == copy.channel.size:
-            copy_range(&copy.operation.sends[own_list(copy)], target, copy.offset, bytes)
-        else:
-            bytes = read_piece(copy, target, bytes)
+        bytes = read_piece(copy, target, min(left, target.bytes - copy.offset))
         copy.offset += bytes
         left -= bytes
     return False
+
+
+cdef bint keep_slice(SingleCopy* copy) noexcept nogil:
+    """Copy what this rank sends to itself, which no peer need wait for. Return whether there is more."""
+    cdef SegmentList* target = received_from(copy, copy.channel.rank)
+    if target == NULL or copy.offset >= target.bytes:
+        return False
+    copy_range(&copy.operation.sends[own_list(copy)], target, copy.offset, SLICE_BYTES)
+    copy.offset += SLICE_BYTES
+    return copy.offset < target.bytes
 
 
 cdef int64_t read_piece(SingleCopy* copy, SegmentList* target, int64_t most) noexcept nogil:
