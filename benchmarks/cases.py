@@ -119,14 +119,20 @@ def sharded_step(goals: dict[str, float], group: dist.ProcessGroup) -> Case:
     return _steps(with_fsdp(group), with_fsdp(dist.group.WORLD), goals)
 
 
-def _steps(ours: Wrapping, gloo: Wrapping, goals: dict[str, float]) -> Case:
+def transformer_and_batch() -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    """The model that all ranks train, and this rank's input and target."""
     torch.manual_seed(0)
     layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0) for _ in range(6)))
+    torch.manual_seed(MPI.COMM_WORLD.rank)
+    batch, target = torch.randn(2, 16, 4, 256)
+    return layers, batch, target
+
+
+def _steps(ours: Wrapping, gloo: Wrapping, goals: dict[str, float]) -> Case:
+    layers, batch, target = transformer_and_batch()
     wrapped = {
         name: wrap(copy.deepcopy(layers)) for name, wrap in ((OURS, ours), (GLOO, gloo), (ALONE, _sgd))
     }
-    torch.manual_seed(dist.get_rank())
-    batch, target = torch.randn(2, 16, 4, 256)
 
     def stepper(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
         def step() -> None:

@@ -1,6 +1,7 @@
 """Timing contenders in turn, in the processes of one `mpirun` job, and printing their ratios."""
 
 import argparse
+import itertools
 import os
 import secrets
 import shutil
@@ -9,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -62,12 +64,15 @@ def launch(ranks: int) -> int:
         )
 
 
-def measure(case: Case, samples: int) -> dict[str, float]:
-    """Each contender's median seconds a call, taking the slowest rank in each sample."""
+def measure(case: Case, samples: int, distance: Callable[[], str]) -> Iterator[tuple[str, dict[str, float]]]:
+    """Yield the cores' distance, and each contender's seconds a call on the slowest rank.
+
+    A sample in which the distance has changed is left out.
+    """
     from mpi4py import MPI
 
-    times: dict[str, list[float]] = {name: [] for name in case.contenders}
-    for _ in range(1 + samples):  # the first warms up
+    for sample in range(1 + samples):  # the first warms up
+        times, distances = {}, {distance()}
         for name, call in case.contenders.items():
             call()  # or only MPI's code, which the barrier runs, would be in the caches
             case.prepare()
@@ -76,10 +81,12 @@ def measure(case: Case, samples: int) -> dict[str, float]:
             for _ in range(case.calls):
                 call()
             elapsed = time.perf_counter() - start
-            times[name].append(MPI.COMM_WORLD.allreduce(elapsed, MPI.MAX) / case.calls)
+            times[name] = MPI.COMM_WORLD.allreduce(elapsed, MPI.MAX) / case.calls
+            distances.add(distance())
             case.check(name)
+        if sample and len(distances) == 1:
+            yield distances.pop(), times
     case.conclude()
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def start(description: str, *flags: str) -> argparse.Namespace:
@@ -87,10 +94,14 @@ def start(description: str, *flags: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--samples", type=int, default=15)
+    parser.add_argument("--passes", type=int, default=1, help="over all cases, each with that many samples")
+    parser.add_argument("--by-distance", action="store_true", help="part the samples as distance.py tells")
     for flag in flags:
         parser.add_argument(flag, action="store_true")
     parser.add_argument("cases", nargs="*", metavar="CASE")
     options = parser.parse_args()
+    if options.by_distance and options.ranks != 2:
+        parser.error("--by-distance needs 2 ranks")
     if "BENCHMARK_STORE" not in os.environ:
         sys.exit(launch(options.ranks))
     from mpi4py import MPI
@@ -100,9 +111,22 @@ def start(description: str, *flags: str) -> argparse.Namespace:
     return options
 
 
+def _cells(samples: list[dict[str, float]], peers: Sequence[str], goals: dict[str, float]) -> list[str]:
+    times = {name: statistics.median(each[name] for each in samples) for name in samples[0]}
+    cells = [duration(times[OURS])]
+    for peer in peers:
+        ratio = times.get(peer, 0) / times[OURS]
+        cell = f"{duration(times[peer])} {ratio:.2f}x" if peer in times else "-"
+        if peer in goals:
+            cell += f" ({'goal' if ratio >= goals[peer] else 'MISSES'} {goals[peer]:g}x)"
+        cells.append(cell)
+    return cells
+
+
 def report(
     cases: Mapping[str, Callable[[], Case]], peers: Sequence[str], options: argparse.Namespace
 ) -> None:
+    from distance import Probe
     from mpi4py import MPI
 
     for words in options.cases:
@@ -112,20 +136,16 @@ def report(
     def row(first: str, *cells: str) -> None:
         if MPI.COMM_WORLD.rank == 0:
             rest = "".join(f"{cell:<{32 if i else 11}}" for i, cell in enumerate(cells))
-            print(f"{first:<23}{rest}", flush=True)
+            print(f"{first:<{35 if options.by_distance else 23}}{rest}", flush=True)
 
+    distance = Probe().distance if options.by_distance else lambda: ""
     row(f"{options.ranks} ranks", OURS, *peers)
-    for name in cases:
-        if not any(words in name for words in options.cases or [""]):
-            continue
+    chosen = [name for name in cases if any(words in name for words in options.cases or [""])]
+    samples: dict[str, dict[str, list[dict[str, float]]]] = {name: defaultdict(list) for name in chosen}
+    for passes_left, name in itertools.product(reversed(range(options.passes)), chosen):
         case = cases[name]()
-        times = measure(case, options.samples)
-        cells = []
-        for peer in peers:
-            ratio = times.get(peer, 0) / times[OURS]
-            cell = f"{duration(times[peer])} {ratio:.2f}x" if peer in times else "-"
-            if peer in case.goals:
-                cell += f" ({'goal' if ratio >= case.goals[peer] else 'MISSES'} {case.goals[peer]:g}x)"
-            cells.append(cell)
-        row(name, duration(times[OURS]), *cells)
+        for where, times in measure(case, options.samples, distance):
+            samples[name][where].append(times)
+        for where, taken in sorted(samples[name].items(), reverse=True) if passes_left == 0 else ():
+            row(f"{name}, {where} ({len(taken)})" if where else name, *_cells(taken, peers, case.goals))
     row("A ratio is the peer's time over ours. Every result was checked.")

@@ -63,6 +63,12 @@ def test_the_benchmark_of_other_collectives_runs_and_its_results_check_out():
 
 
 @pytest.mark.extended
+def test_the_benchmark_of_limits_runs_and_parts_its_samples_by_distance():
+    output = output_of(sys.executable, "benchmarks/limits.py", "--passes", "2", "--by-distance", "4 B")
+    assert re.search(r"4 B, (near|far) \(\d+\) .*x .*x", output)
+
+
+@pytest.mark.extended
 def test_the_benchmark_of_the_replica_check_runs():
     output = output_of(sys.executable, "benchmarks/replicas.py", "--samples", "1", "perceptron")
     assert re.search(r"perceptron .* ms .* ms +[\d.]+%", output)
@@ -83,6 +89,18 @@ def test_the_engine_imports_no_framework():
     assert not {"torch", "jax", "mxnet", "tensorflow", "keras", "mpi4py"} & set(
         output_of(sys.executable, "-c", program).split()
     )
+
+
+@pytest.mark.parametrize(
+    ("program", "unwanted"),
+    [
+        ("from engine.__main__ import main; main(['run', '-np', '1', 'true'])", "numpy dataclasses difflib"),
+        ("import engine; engine.init()", "cloudpickle difflib tempfile"),
+    ],
+)
+def test_a_jobs_start_waits_for_no_module_that_it_does_not_use(program, unwanted):
+    loaded = output_of(sys.executable, "-c", f"import sys; {program}; print(*sys.modules)").split()
+    assert "engine" in loaded and not {*unwanted.split(), "engine.launch.ssh._ranks"} & set(loaded)
 
 
 @pytest.mark.parametrize("framework", ["jax", "mxnet", "tensorflow", "keras"])

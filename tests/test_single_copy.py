@@ -72,6 +72,19 @@ def test_contiguous_tensors_are_copied_once_if_the_host_allows_it(job):
         assert 0 <= direct - received_bytes(rank, size) < ROW_COUNTS and other < ROW_COUNTS
 
 
+def test_a_cached_alltoall_sends_its_address_with_the_round(job):
+    """So it takes one step beside the round, in which the ranks say that they have read."""
+
+    @job.run
+    def _(rank, size):
+        is_allowed = may_read(engine.allgather_object(os.getpid())[rank - 1])
+        comm, array = engine.global_process_set._port.comm, sample(rank, (LENGTH * size,))
+        engine.alltoall(array, name="cached")
+        before = comm.traffic()["steps"] - comm.counters()["rounds"]
+        engine.alltoall(array, name="cached")
+        assert (comm.traffic()["steps"] - comm.counters()["rounds"] - before == 1) == is_allowed
+
+
 def test_one_strided_tensor_sends_all_ranks_through_the_buffers(job):
     @job.run
     def _(rank, size):
@@ -80,7 +93,8 @@ def test_one_strided_tensor_sends_all_ranks_through_the_buffers(job):
         assert once < ROW_COUNTS and buffered >= received_bytes(rank, size)
 
 
-def test_a_rank_that_may_not_read_its_peers_makes_all_stop_trying():
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_rank_that_may_not_read_its_peers_makes_all_stop_trying(is_cached):
     with Job(3, init=False, ENGINE_SINGLE_COPY=1) as job:
 
         @job.run
@@ -88,6 +102,11 @@ def test_a_rank_that_may_not_read_its_peers_makes_all_stop_trying():
             if rank == 2:
                 forbid_reading_other_processes()
             engine.init()
-            copy_in_every_way(rank, size)
+            if is_cached:  # a strided tensor leaves the kernel unasked, and the request in the cache
+                engine.alltoall(np.zeros(2 * LENGTH, np.float32)[::2])
+                parts = [np.split(sample(seed, (LENGTH * size,)), size)[rank] for seed in range(size)]
+                assert_same(engine.alltoall(sample(rank, (LENGTH * size,))), np.concatenate(parts))
+            else:
+                copy_in_every_way(rank, size)
             once, buffered = copy_in_every_way(rank, size)
             assert once == 0 and buffered >= received_bytes(rank, size)

@@ -151,6 +151,17 @@ def test_a_lazily_negated_tensor_has_its_sign(trio):
                 same(hvd.synchronize(hvd.allreduce_async(tensor)), tensor.detach().resolve_neg())
 
 
+def test_results_of_known_size_come_from_pytorchs_allocator(trio):
+    """Programs free a tensor by resizing its storage, as FSDP does."""
+
+    @trio.run
+    def _(rank, size):
+        for given in torch.ones(size, 2), torch.nn.Parameter(torch.ones(size, 2), requires_grad=False):
+            for result in hvd.allreduce(given), hvd.broadcast(given, 0), hvd.reducescatter(given):
+                assert type(result) is torch.Tensor and result.eq(1).all() and result.shape[1:] == (2,)
+                assert result.untyped_storage().resizable()
+
+
 def test_gathered_results_are_ordinary_tensors(trio):
     @trio.run
     def _(rank, size):

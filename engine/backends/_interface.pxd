@@ -54,7 +54,7 @@ cdef cppclass Operation:
     vector[SegmentList] sends
     vector[SegmentList] receives
     int64_t longest  # the length in bytes of the longest segment list on any rank
-    # If this is not empty, what each rank sends to this one is contiguous, at that address in its own process.
+    # Unless this is empty, what each rank sends to this one is contiguous, at that address in its process.
     vector[const char*] addresses
     # If this is set, an allreduce travels as int8, and each of its tensors is padded to whole blocks.
     const Quantizer* quantizer

@@ -56,7 +56,7 @@ cdef inline bint receives_in_turn(const Transfer* t) noexcept nogil:
     return offset(t) < (op.receives[1 - own] if op.kind in (ALLGATHER, ALLTOALL) else op.receives[0]).bytes
 
 
-cdef inline void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t at) noexcept nogil:
+cdef void put(Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t at) noexcept nogil:
     """Copy a range to that position in this rank's buffer."""
     put_in(t, buffer_of(t, t.channel.rank) + at, source, start, bytes)
 

@@ -242,7 +242,8 @@ cdef int use_counted_payloads(Executor self, Batch* batch, const Announcement* a
         is_address = given == sizeof(int64_t) and bytes > given
         has_data &= given == bytes
         has_addresses &= is_address
-        self.payloads[rank] = (<const char*>counts[sends] if is_address else <const char*>&counts[sends]) + start
+        self.payloads[rank] = <const char*>counts[sends] if is_address else <const char*>&counts[sends]
+        self.payloads[rank] += start
     lay_out_counted(self.builder, batch)
     if has_addresses:
         op.addresses = self.payloads

@@ -4,7 +4,9 @@ cimport cython
 
 from engine.backends._gpu cimport GpuBackend
 from engine.backends._int8 cimport block_bytes
-from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Backend, Kind
+from engine.backends._interface cimport (
+    ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Backend, Kind,
+)
 from engine.backends._reduction cimport FLOAT16, FLOAT64, ReduceOp
 from engine.backends._segment_lists cimport (
     SegmentList, append_segment, clear_list, extend_by_range, reset_lists,

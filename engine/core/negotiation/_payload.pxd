@@ -5,8 +5,8 @@
 #   broadcast                  the tensor on the root, and one byte on the other ranks
 #   allgather, alltoall        the row counts as int64, and then the tensor if it fits and is on the CPU
 #
-# Where the back end can read a peer's memory, the address of a contiguous tensor that does not fit follows the
-# row counts in its place.
+# Where the back end can read a peer's memory, the address of a contiguous tensor that does not fit follows
+# the row counts in its place.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy

@@ -56,9 +56,11 @@ cdef inline int only_common_slot(Planner self) noexcept nogil:
     cdef int rank
     for rank in range(self.size):
         each = &self.announcements[rank]
-        if each.header.words != 1 or each.header.sequences or each.records.bytes or not each.header.payload_bytes:
+        if each.header.sequences or each.records.bytes or not each.header.payload_bytes:
             return NO_SLOT
-        if each.header.first_word != first.header.first_word or each.words[0] != first.words[0]:
+        if each.header.words != 1 or each.header.first_word != first.header.first_word:
+            return NO_SLOT
+        if each.words[0] != first.words[0]:
             return NO_SLOT
     cdef uint64_t word = first.words[0]
     if self.joined or word == 0 or word & (word - 1) or first.header.first_word >= 1 << (SLOT_BITS - 6):
