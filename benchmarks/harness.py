@@ -48,7 +48,7 @@ def launch(ranks: int) -> int:
     mpirun = shutil.which("mpirun", path=os.pathsep.join(map(str, folders)))
     if mpirun is None:
         sys.exit("mpirun was not found; `make bench` installs Open MPI")
-    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
+    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm --mca osc sm"
     if "Open MPI" not in subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout:
         flags = "-iface lo"
     with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +95,7 @@ def start(description: str, *flags: str) -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--samples", type=int, default=15)
     parser.add_argument("--passes", type=int, default=1, help="over all cases, each with that many samples")
-    parser.add_argument("--by-distance", action="store_true", help="part the samples as distance.py tells")
+    parser.add_argument("--by-distance", action="store_true", help="part the samples by the cores' distance")
     for flag in flags:
         parser.add_argument(flag, action="store_true")
     parser.add_argument("cases", nargs="*", metavar="CASE")
@@ -126,7 +126,7 @@ def _cells(samples: list[dict[str, float]], peers: Sequence[str], goals: dict[st
 def report(
     cases: Mapping[str, Callable[[], Case]], peers: Sequence[str], options: argparse.Namespace
 ) -> None:
-    from distance import Probe
+    from bare import Bare
     from mpi4py import MPI
 
     for words in options.cases:
@@ -138,7 +138,7 @@ def report(
             rest = "".join(f"{cell:<{32 if i else 11}}" for i, cell in enumerate(cells))
             print(f"{first:<{35 if options.by_distance else 23}}{rest}", flush=True)
 
-    distance = Probe().distance if options.by_distance else lambda: ""
+    distance = Bare().distance if options.by_distance else lambda: ""
     row(f"{options.ranks} ranks", OURS, *peers)
     chosen = [name for name in cases if any(words in name for words in options.cases or [""])]
     samples: dict[str, dict[str, list[dict[str, float]]]] = {name: defaultdict(list) for name in chosen}

@@ -2,31 +2,49 @@
 
     python benchmarks/limits.py [--samples 15] [CASE ...]
 
-For gradients, that is one pass which reads and writes them in place, with no other rank. In a training step
-the ranks must also wait for each other. For small tensors, the peer is MPI when it is given what the engine is
-given: PyTorch's tensors, and no NumPy views that were made beforehand.
+"One pass" reads and writes the tensors in place, with no other rank; in a training step the ranks first wait
+for each other. "Bare C" sums as many bytes, in one tensor, with `bare.c`. "MPI on tensors" is given what the
+engine is given: PyTorch's tensors, and no NumPy views that were made beforehand.
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 
 from harness import ALONE, OURS, Case, report, start
 
-ONE_PASS, ON_TENSORS = "one pass", "MPI on tensors"
+ONE_PASS, BARE, ON_TENSORS = "one pass", "bare C", "MPI on tensors"
 
 
-def beside(shapes: Sequence[tuple[int, ...]], calls: int, name: str) -> Case:
+def beside(shapes: Sequence[tuple[int, ...]], calls: int, *names: str) -> Case:
     case = allreduce(shapes, calls, {}).among(OURS, options.mpi)
-    tensors = [torch.zeros(shape) for shape in shapes]
+    tensors, flat = (
+        [torch.empty(each) for each in shapes],
+        torch.empty(sum(map(math.prod, shapes)) // CHUNK * CHUNK),
+    )
 
     def on_tensors() -> None:
         for each in tensors:
             MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, each, MPI.SUM)
 
-    case.contenders[name] = on_tensors if name == ON_TENSORS else lambda: torch._foreach_neg_(tensors)
-    check = case.check
-    case.check = lambda contender: None if contender == name else check(contender)
-    return case
+    def prepare() -> None:
+        case.prepare()
+        for each in (*tensors, flat):
+            each.fill_(hvd.rank() + 1)
+
+    def check(name: str) -> None:
+        if name in case.contenders:
+            case.check(name)
+        elif name != ONE_PASS and any(each.ne(3 * 2.0 ** (calls - 1)).any() for each in results[name]):
+            raise AssertionError(f"{name} gave a wrong sum")
+
+    results = {BARE: [flat], ON_TENSORS: tensors}
+    limits = {
+        ONE_PASS: lambda: torch._foreach_neg_(tensors),
+        BARE: lambda: bare.allreduce(flat),
+        ON_TENSORS: on_tensors,
+    }
+    return Case(case.contenders | {name: limits[name] for name in names}, calls, prepare, check)
 
 
 def training_step() -> Case:
@@ -53,7 +71,10 @@ def training_step() -> Case:
 
 if __name__ == "__main__":
     options = start(__doc__)
+    if options.ranks != 2:
+        raise SystemExit("the limits are those of 2 ranks")
     import torch
+    from bare import CHUNK, Bare
     from cases import allreduce, transformer_and_batch
     from models import resnet50_shapes
     from mpi4py import MPI
@@ -61,10 +82,12 @@ if __name__ == "__main__":
     import engine.torch as hvd
 
     hvd.init()
+    bare = Bare()
     cases = {
         "4 B": lambda: beside([(1,)], 100, ON_TENSORS),
         "1000 x 1 KiB": lambda: beside([(256,)] * 1000, 3, ON_TENSORS),
-        "ResNet-50": lambda: beside(resnet50_shapes(), 2, ONE_PASS),
+        "64 KiB": lambda: beside([(1 << 14,)], 100, BARE),
+        "ResNet-50": lambda: beside(resnet50_shapes(), 2, BARE, ONE_PASS),
         "training step": training_step,
     }
-    report(cases, (options.mpi, ON_TENSORS, ONE_PASS, ALONE), options)
+    report(cases, (options.mpi, ON_TENSORS, BARE, ONE_PASS, ALONE), options)
