@@ -37,13 +37,18 @@ cdef struct Run:
 
 
 cdef inline Run run_at(SegmentList* seglist, int64_t offset, int64_t limit) noexcept nogil:
-    cdef const Segment* segment = &seglist.segments[seglist.recent]
+    return run_near(seglist, &seglist.recent, offset, limit)
+
+
+cdef inline Run run_near(SegmentList* seglist, size_t* recent, int64_t offset, int64_t limit) noexcept nogil:
+    """A loop that works at two places of a list needs a `recent` for each, or it would walk between them."""
+    cdef const Segment* segment = &seglist.segments[recent[0]]
     cdef Run run
     while offset >= segment.end:
         segment += 1
     while offset < segment.start:
         segment -= 1
-    seglist.recent = segment - seglist.segments.data()
+    recent[0] = segment - seglist.segments.data()
     run.view = segment.view
     run.first = segment.first + offset - segment.start
     run.bytes = min(limit, segment.end - offset)

@@ -108,6 +108,7 @@ cdef void reduce_range(
     cdef int64_t end = offset + bytes_within(source, offset, bytes)
     cdef Operands operands = Operands(NULL, others.parts, others.count, 0, NULL, NULL)
     cdef Run given, taken, following
+    cdef size_t ahead = source.recent
     cdef bint refilling
     cdef int rank
     while offset < end:
@@ -121,7 +122,7 @@ cdef void reduce_range(
         if refill_from >= 0:
             operands.spent = <char*>others.parts[1 - others.own]
         if refilling:
-            following = run_at(source, refill_from, operands.bytes)
+            following = run_near(source, &ahead, refill_from, operands.bytes)
             operands.bytes = following.bytes
             operands.refill = following.data
 

@@ -12,7 +12,7 @@ from engine.backends._mapping cimport round_up
 from engine.backends._processor cimport Swap, copy_non_temporal, finish_non_temporal, swap_bytes
 from engine.backends._segment_lists cimport (
     Contributions, Run, SegmentList, address_of_range, bytes_within, copy_range, move_non_temporal,
-    read_range, reduce_range, run_at, write_range,
+    read_range, reduce_range, run_near, write_range,
 )
 from engine.backends.shm._channel cimport INLINE_BYTES, buffer_at, inline_buffer
 
@@ -167,11 +167,13 @@ cdef void write_first_for_peer(Transfer* t) noexcept nogil:
         put(t, sent_to(t, 1 - t.channel.rank), 0, t.chunk, 0)
 
 
-cdef inline char* narrow_to_run(SegmentList* seglist, int64_t start, int64_t* bytes) noexcept nogil:
+cdef inline char* narrow_to_run(
+    SegmentList* seglist, int64_t start, int64_t* bytes, size_t* recent=NULL
+) noexcept nogil:
     """Shorten the range to what is contiguous, and return its address. Past the list's end, return NULL."""
     if start >= seglist.bytes:
         return NULL
-    cdef Run run = run_at(seglist, start, bytes[0])
+    cdef Run run = run_near(seglist, recent if recent else &seglist.recent, start, bytes[0])
     bytes[0] = 0 if run.data == NULL else run.bytes
     return run.data
 
@@ -181,12 +183,13 @@ cdef int64_t swap_in_one_loop(Transfer* t) noexcept nogil:
     cdef int own = t.channel.rank, peer = 1 - own
     cdef SegmentList* received = &t.operation.receives[peer]
     cdef int64_t end = bytes_within(received, offset(t), t.chunk), done = 0, bytes = end, start
+    cdef size_t ahead = sent_to(t, peer).recent
     cdef Swap swap
     while bytes and done < end:
         start, bytes = offset(t) + done, end - done
         swap.shared = buffer_of(t, peer) + done
         swap.received = narrow_to_run(received, start, &bytes)
-        swap.next = narrow_to_run(sent_to(t, peer), start + t.chunk, &bytes)
+        swap.next = narrow_to_run(sent_to(t, peer), start + t.chunk, &bytes, &ahead)
         swap.own = narrow_to_run(sent_to(t, own), start, &bytes)
         swap.kept = narrow_to_run(&t.operation.receives[own], start, &bytes)
         if swap.kept == swap.own:

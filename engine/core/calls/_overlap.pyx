@@ -84,7 +84,8 @@ cdef inline int add_span(vector[Span]* spans, const View* view, int tensor, bint
     for i in range(view.axes.size()):
         reach = (view.axes[i].length - 1) * view.axes[i].stride
         start, end = start + min(reach, 0), end + max(reach, 0)
-    spans.push_back(Span(start, end, view, tensor, is_written))
+    cdef Span* span = &spans.emplace_back()
+    span.start, span.end, span.view, span.tensor, span.is_written = start, end, view, tensor, is_written
     return 0
 
 

@@ -11,6 +11,15 @@ cdef enum:
     CAPTURED_BYTES = 25 << 20  # in a batch, so that a replay can start it while later tensors are computed
 
 
+cdef inline bint are_alike(const Head* first, const Head* second) noexcept nogil:
+    """Whether they are equal in all but how the program has arranged its tensors."""
+    return (
+        first.kind == second.kind and memcmp(
+            &first.op, &second.op, <char*>&first.structure - <char*>&first.op
+        ) == 0
+    )
+
+
 cdef int fuse(
     const Plan* plan, int64_t threshold, bint deterministic, vector[Batch]* batches
 ) except -1 nogil:
@@ -18,15 +27,15 @@ cdef int fuse(
     cdef const Signature* signature
     cdef Batch* batch
     cdef Extent extent
-    cdef Head head
+    cdef const Head* head
+    cdef Part* part
     cdef int64_t bytes, limit
     cdef int count = 0, step, tensor, i
     for step in range(<int>plan.steps.size()):
         if plan.steps[step].refusal.get() != NULL:
             continue
         signature = plan.steps[step].signature.get()
-        head = signature.head
-        head.grouped = head.structure = 0
+        head = &signature.head
         limit = min(threshold, <int64_t>CAPTURED_BYTES) if head.captured else threshold
         if head.purpose == BY_OWNER and limit and not head.captured:
             limit = INT64_MAX  # a smaller batch would have fewer owners, and leave the others' links idle
@@ -37,7 +46,7 @@ cdef int fuse(
                 batch = &batches[0][i]
                 if (
                     batch.dtype == extent.dtype and batch.device_index == extent.device_index
-                    and memcmp(&batch.head, &head, sizeof(Head)) == 0
+                    and are_alike(&batch.head, head)
                     and limit and batch.bytes + bytes <= limit
                     # In int8, an element's result depends on which member's share it falls in.
                     and not (deterministic and head.compression and batch.parts[0].step != step)
@@ -48,11 +57,12 @@ cdef int fuse(
                     batches.resize(count + 1)
                 batch = &batches[0][count]
                 count += 1
-                batch.head = head
+                batch.head = head[0]
                 batch.dtype = extent.dtype
                 batch.device_index = extent.device_index
                 batch.bytes = 0
                 batch.parts.clear()
-            batch.parts.push_back(Part(step, tensor))
+            part = &batch.parts.emplace_back()
+            part.step, part.tensor = step, tensor
             batch.bytes += bytes
     return count

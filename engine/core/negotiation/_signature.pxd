@@ -39,7 +39,7 @@ cdef enum:
     COMPRESSION_BIT = 16
 
 
-cdef struct Head:  # has no padding, so equal heads have equal bytes
+cdef struct Head:  # has no padding, so equal heads have equal bytes; fusion compares `op` to `compression`
     uint8_t kind
     uint8_t grouped
     uint8_t op
