@@ -3,6 +3,7 @@ from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Operation
 from engine.backends.shm._channel cimport Channel
+from engine.backends.shm._store_trials cimport StoreTrials
 from engine.backends.shm._tuning cimport Tuning
 
 
@@ -14,6 +15,7 @@ cdef cppclass Transfer:
     bint is_inline  # the data is so small that it goes in the control blocks' inline buffers
     bint has_large_result  # it would not stay in the last-level cache
     int64_t least_non_temporal  # the size from which a chunk is written to the buffer with such stores
+    StoreTrials trials
     int64_t chunk  # the bytes of a segment list that one step covers
     int64_t index  # the number of the current step
     int64_t steps

@@ -15,6 +15,7 @@ from engine.backends._segment_lists cimport (
     read_range, reduce_range, run_near, write_range,
 )
 from engine.backends.shm._channel cimport INLINE_BYTES, buffer_at, inline_buffer
+from engine.backends.shm._store_trials cimport begin_chunk, end_chunk
 
 
 cdef enum:
@@ -112,8 +113,15 @@ cdef void write_chunk(Transfer* t) noexcept nogil:
 
 
 cdef void write_broadcast(Transfer* t) noexcept nogil:
-    if t.channel.rank == t.operation.root:
+    if t.channel.rank != t.operation.root:
+        return
+    cdef int64_t bytes = bytes_within(&t.operation.sends[0], offset(t), t.chunk)
+    if not t.tuning.times_stores or bytes < LEAST_PIPELINED_BYTES:
         write_chunk(t)
+        return
+    t.least_non_temporal = INT64_MAX if begin_chunk(&t.trials) else 0
+    write_chunk(t)
+    end_chunk(&t.trials, bytes)
 
 
 cdef void read_broadcast(Transfer* t) noexcept nogil:

@@ -27,6 +27,7 @@ cdef struct Tuning:
     int64_t least_non_temporal_chunk
     int64_t least_non_temporal_operation
     int64_t least_non_temporal_result
+    bint times_stores  # a broadcast's root finds out whether cached stores would be faster after all
     # These collectives, each a bit, are read straight from the senders if the longest list has such a size.
     int single_copy_kinds
     int64_t least_single_copy

@@ -41,7 +41,7 @@ cdef int64_t choose_buffer_bytes(const Host* host, int size, bint is_pair) noexc
     On an oversubscribed machine each step costs a context switch, so fewer and larger steps are faster. A
     rank may have many pairs, so their buffers stay small.
     """
-    cdef int64_t bytes = min(max(host.core_cache_bytes // 4, 128 * KIB), 512 * KIB) // (2 if size <= 2 else 1)
+    cdef int64_t bytes = max(min(host.core_cache_bytes // 4, 512 * KIB) // (2 if size <= 2 else 1), 128 * KIB)
     if host.is_oversubscribed and not is_pair:
         bytes = max(bytes, USUAL_TOTAL_BYTES // (2 * size))
     bytes = host.chunk_bytes or min(bytes, MOST_TOTAL_BYTES // (2 * size))
@@ -67,6 +67,7 @@ cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
     """
     tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = INT64_MAX
     tuning.least_non_temporal_operation = tuning.payload_limit = 0
+    tuning.times_stores = False
     if host.non_temporal == 1:
         tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = 0
     elif host.non_temporal == AUTO:
@@ -76,7 +77,7 @@ cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
             if host.is_oversubscribed:
                 tuning.least_non_temporal_operation = tuning.least_non_temporal_result
             else:
-                tuning.payload_limit = tuning.least_non_temporal_chunk
+                tuning.payload_limit, tuning.times_stores = tuning.least_non_temporal_chunk, True
 
 
 cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexcept:
@@ -84,6 +85,7 @@ cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexc
 
     So one copy wins only where the second would be costly. That is a broadcast between two ranks that is too
     short for its two copies to overlap, and an alltoall whose many steps would each cost a context switch.
+    On AMD's processors, that broadcast is faster through the buffers too.
     """
     tuning.single_copy_kinds, tuning.least_single_copy, tuning.most_single_copy = 0, 1, INT64_MAX
     if host.single_copy == 1:
