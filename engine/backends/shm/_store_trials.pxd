@@ -1,7 +1,7 @@
 # Whether a broadcast's root writes its chunks with cached or with non-temporal stores. Cached ones are faster
-# if all readers share the root's last-level cache, and several times slower if not. The scheduler, or a virtual
-# machine's host, changes that at any time. So now and then the root times a chunk of each kind. The readers
-# need not know of its choice.
+# if all readers share the root's last-level cache, and several times slower if not. The scheduler, or a
+# virtual machine's host, changes that at any time. So now and then the root times a chunk of each kind. The
+# readers need not know of its choice.
 
 from libc.stdint cimport int64_t
 
@@ -34,7 +34,6 @@ cdef inline void end_chunk(StoreTrials* trials, int64_t bytes) noexcept nogil:
     cdef double cost = <double>(monotonic_ns() - trials.started_at) / bytes
     if trials.chunks == CHUNKS_PER_TRIAL - 2:
         trials.usual_cost = cost
-    elif trials.prefers_cached:
-        trials.prefers_cached = trials.usual_cost < 1.25 * cost
-    else:
-        trials.prefers_cached = cost < 1.25 * trials.usual_cost
+        return
+    cdef double ratio = trials.usual_cost / cost if trials.prefers_cached else cost / trials.usual_cost
+    trials.prefers_cached = ratio < 1.75
