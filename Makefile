@@ -132,12 +132,13 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	ci/setup bench
 	ci/setup-variant mpich intel-mpi jax mxnet-1 mxnet-2 tensorflow
 	! command -v micromamba > /dev/null || $(HOROVOD)
-	python benchmarks/peers.py --samples 15
+	python benchmarks/peers.py --by-distance --samples 3 --passes 12
+	python benchmarks/limits.py --by-distance --samples 5 --passes 14
 	.venv/mpich/bin/python benchmarks/peers.py --samples 5
 	.venv/intel-mpi/bin/python benchmarks/peers.py --samples 5
-	python benchmarks/collectives.py --samples 7
+	python benchmarks/collectives.py --by-distance --samples 5 --passes 10
 	python benchmarks/collectives.py --samples 5 --over-mpi allreduce allgather broadcast alltoall reducescatter
-	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 3 || exit; done
+	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 9 || exit; done
 	tests/support/only-loopback engine bench --plot build/bench.svg \
 		$$(printf -- '--peer-python %s ' $$(ls -d .venv/*mpi*/bin/python build/horovod/bin/python 2> /dev/null))
 	tests/support/only-loopback python benchmarks/launch.py

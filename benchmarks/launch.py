@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-SAMPLES = 7
+SAMPLES = 15
 ROOT = Path(__file__).parents[1]
 BIN, HOROVOD = Path(sys.executable).parent, ROOT / "build/horovod/bin"
 RUN = [BIN / "engine", "run", "-np", "2", sys.executable]
@@ -56,4 +56,4 @@ def seconds_to_result(launcher: list[Path | str], program: str) -> float:
 if __name__ == "__main__":
     samples = [[seconds_to_result(*job) for job in JOBS.values()] for _ in range(1 + SAMPLES)]
     for name, times in zip(JOBS, zip(*samples[1:], strict=True), strict=True):
-        print(f"{name:<26}{statistics.median(times):.2f} s")
+        print(f"{name:<26}{statistics.median(times):.3f} s")
