@@ -132,6 +132,21 @@ def test_what_gloo_refuses(job):
         assert whole.tolist() == [[0, 1, 2], [10, 11, 12]]
 
 
+@pytest.mark.parametrize("unit", [1, 100_000])
+def test_an_uneven_all_to_all_may_write_over_its_input(job, unit):
+    @job.run
+    def _(rank, size):
+        def rows(sender):
+            return [unit * (1 + (sender + 2 * receiver) % size) for receiver in range(size)]
+
+        inputs = [torch.arange(sum(rows(each))) + each * 10**7 for each in range(size)]
+        parts = [each.split(rows(sender))[rank] for sender, each in enumerate(inputs)]
+        for _ in range(2):
+            tensor = inputs[rank].clone()
+            dist.all_to_all_single(tensor, tensor, [len(each) for each in parts], rows(rank))
+            assert torch.equal(tensor, torch.cat(parts))
+
+
 def test_messages(job):
     @job.run
     def _(rank, size):

@@ -28,6 +28,18 @@ def fills_its_storage(grad: torch.Tensor) -> bool:
     return grad.untyped_storage().nbytes() <= grad.nbytes
 
 
+def _span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return False
+    (start, end), (other_start, other_end) = _span_of(first), _span_of(second)
+    return start < other_end and other_start < end
+
+
 class _Spans(list[tuple[int, int]]):
     """The reserved parts of one storage, in order."""
 
@@ -41,8 +53,7 @@ def reserve(grad: torch.Tensor) -> object | None:
     Returns None if another gradient has reserved any of it.
     """
     spans = _reserved.setdefault(grad.untyped_storage().data_ptr(), _Spans())
-    last = sum((length - 1) * stride for length, stride in zip(grad.shape, grad.stride(), strict=True))
-    span = grad.data_ptr(), grad.data_ptr() + (last + 1) * grad.element_size()
+    span = _span_of(grad)
     at = bisect.bisect(spans, span)
     if (at > 0 and spans[at - 1][1] > span[0]) or (at < len(spans) and spans[at][0] < span[1]):
         return None

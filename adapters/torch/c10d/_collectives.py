@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from engine.torch._aliasing import may_overlap
 from engine.torch.c10d._tensors import TENSORS
 from engine.training.adapter import Average, Max, Min, MismatchError, ProcessSet, Product, Sum, calls
 
@@ -178,6 +179,8 @@ def all_to_all_single(
 ) -> Started:
     size = len(members.ranks)
     expected, counts = _elements(output, received, size), _elements(given, sent, size)
+    if may_overlap(given, output):  # what arrives could overwrite what has yet to be sent
+        given = given.detach().clone()
     started = calls.alltoall(TENSORS, flags | _INTO, (given, output), None, members, counts)
     return started, functools.partial(_check_received, "all_to_all", members, expected)
 
