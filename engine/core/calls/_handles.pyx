@@ -10,7 +10,7 @@ from engine.backends._interface cimport ALLTOALL, BARRIER, BROADCAST, JOIN
 from engine.backends._reduction cimport DType
 from engine.backends._sync cimport add, replace, store
 from engine.core.calls._lookup cimport MAX_IN_FLIGHT, Names, Numbers
-from engine.core.calls._overlap cimport add_accesses, are_any_in_flight, find_conflicts, remove_accesses
+from engine.core.calls._overlap cimport add_accesses, find_conflicts, may_conflict, remove_accesses
 from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request
 from engine.core.calls._stream_order cimport (
     free_on_gpu, has_gpu_finished, order_results, retain, take_received,
@@ -161,7 +161,7 @@ cdef class Handle:
         if not blocking:
             check_room(handles.in_use, "pass every handle to synchronize()")
         cdef Handle predecessor
-        while are_any_in_flight():
+        while may_conflict(&self.request):
             predecessor = self.find_predecessor()
             if predecessor is None:
                 break

@@ -27,7 +27,7 @@ cdef cppclass Access:
 
 cdef int list_spans(const Request* request, vector[Span]* spans) except -1
 cdef int check_tensors_are_apart(vector[Span]* spans) except -1
-cdef bint are_any_in_flight() noexcept
+cdef bint may_conflict(const Request* request) except -1
 cdef list find_conflicts(const Request* request)
 cdef int add_accesses(const Request* request, PyObject* owner, vector[Access]* accesses) except -1
 cdef void remove_accesses(vector[Access]* accesses) noexcept

@@ -1,8 +1,8 @@
 """Finding tensors that share memory, within a request or between those in flight. The GIL guards the table.
 
-Spans are classed by whether they are written and by their length, in powers of 8. Each class divides memory
-into blocks that are longer than its spans, and has a hash table of the spans by the block in which they
-start. So a search meets few others, however many are in flight.
+Spans are classed by whether they are written and by their length, in powers of 4. Each class divides memory
+into blocks that are as long as its longest span, and has a hash table of the spans by the block in which
+they start. So a search meets few others, however many are in flight.
 """
 
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
@@ -11,6 +11,7 @@ from libc.stdlib cimport llabs
 from libcpp.algorithm cimport sort
 from libcpp.numeric cimport gcd
 
+from engine.backends._views cimport set_contiguous
 from engine.core.calls._request cimport Concatenation, Tensor
 
 from types import SimpleNamespace
@@ -24,16 +25,18 @@ cdef extern from * nogil:
 
 
 cdef enum:
-    LENGTHS = 20  # classes of them: the reads' come first, and then the writes'
-    BITS_PER_CLASS = 3
+    LENGTHS = 29  # classes of them: the reads' come first, and then the writes'
+    BITS_PER_CLASS = 2
     SMALLEST_BLOCK_BITS = 6
     FEWEST_BUCKETS = 8
-    MOST_IDLE_BUCKETS = 4096
+    MOST_IDLE_BUCKETS = 8192
 
 
 cdef cppclass Table:
     vector[Access*] buckets  # a power of two of them
     size_t count
+    int block_bits
+    int hash_shift  # leaves as many bits as a bucket's index has
 
 
 # An access whose span meets that of a new request.
@@ -62,6 +65,19 @@ cdef int list_spans(const Request* request, vector[Span]* spans) except -1:
         if tensor.has_output:
             add_spans(spans, &tensor.output, tensor.outputs.get(), i, True)
     return 0
+
+
+cdef inline bint find_only_span(const Request* request, Span* span) noexcept:
+    """Whether the request's memory is one range of addresses, as it is in most. If so, `span` is set to it."""
+    if request.tensors.size() != 1:
+        return False
+    cdef const Tensor* tensor = &request.tensors[0]
+    cdef const View* view = &tensor.input
+    if tensor.has_output or view.data == NULL or view.bytes == 0 or not view.axes.empty():
+        return False
+    span.start, span.end = <size_t>view.data, <size_t>view.data + view.bytes
+    span.view, span.tensor, span.is_written = view, 0, request.writes_inputs
+    return tensor.inputs.get() == NULL
 
 
 cdef inline int add_spans(
@@ -161,22 +177,22 @@ cdef int check_tensors_are_apart(vector[Span]* spans) except -1:
 # Between requests
 
 cdef inline int class_of(const Span* span) noexcept:
-    cdef int bits = 64 - leading_zeros(span.end - span.start)
-    cdef int length = max(bits - SMALLEST_BLOCK_BITS + BITS_PER_CLASS - 1, 0) // BITS_PER_CLASS
+    cdef unsigned bits = 64 - leading_zeros((span.end - span.start - 1) | ((1 << SMALLEST_BLOCK_BITS) - 1))
+    cdef int length = (bits - SMALLEST_BLOCK_BITS + BITS_PER_CLASS - 1) // <unsigned>BITS_PER_CLASS
     return min(length, <int>LENGTHS - 1) + LENGTHS * span.is_written
-
-
-cdef inline size_t block_of(size_t address, int number) noexcept:
-    return address >> (SMALLEST_BLOCK_BITS + BITS_PER_CLASS * (number % LENGTHS))
 
 
 cdef inline Access** bucket_of(Table* table, size_t block) noexcept:
     """Fibonacci hashing, so that tensors at a regular distance spread out."""
-    return &table.buckets[(block * 0x9E3779B97F4A7C15ULL) >> (64 - trailing_zeros(table.buckets.size()))]
+    return &table.buckets[(block * 0x9E3779B97F4A7C15ULL) >> table.hash_shift]
 
 
-cdef bint are_any_in_flight() noexcept:
-    return classes_in_use != 0
+cdef bint may_conflict(const Request* request) except -1:
+    """Whether `find_conflicts` could find anything. This is the quicker of the two."""
+    cdef Span span
+    if classes_in_use == 0:
+        return False
+    return not find_only_span(request, &span) or search(&span, NULL)
 
 
 cdef list find_conflicts(const Request* request):
@@ -185,17 +201,11 @@ cdef list find_conflicts(const Request* request):
     NumPy lets go of the GIL while it compares two views, so that happens only after the search.
     """
     cdef vector[Candidate] candidates
-    cdef const Span* span
-    cdef uint64_t classes
     cdef size_t i
     try:
         list_spans(request, scratch)
         for i in range(scratch.size()):
-            span = &scratch[0][i]
-            classes = classes_in_use if span.is_written else classes_in_use >> LENGTHS << LENGTHS
-            while classes:
-                search_class(span, trailing_zeros(classes), &candidates)
-                classes &= classes - 1
+            search(&scratch[0][i], &candidates)
         if candidates.empty():
             return None
         return [
@@ -208,19 +218,31 @@ cdef list find_conflicts(const Request* request):
             Py_XDECREF(candidates[i].owner)
 
 
-cdef int search_class(const Span* span, int number, vector[Candidate]* candidates) except -1:
-    cdef Table* table = &tables[number]
-    cdef size_t first = max(block_of(span.start, number), 1) - 1, last = block_of(span.end - 1, number), i
-    cdef bint visits_all = last - first >= table.buckets.size()
+cdef inline bint search(const Span* span, vector[Candidate]* candidates) except -1:
+    """Whether the span meets any with which it could conflict. They are added to `candidates`, if given."""
+    cdef uint64_t classes = classes_in_use if span.is_written else classes_in_use >> LENGTHS << LENGTHS
+    cdef bint meets_any = False
+    while classes:
+        meets_any |= search_class(span, &tables[trailing_zeros(classes)], candidates)
+        classes &= classes - 1
+    return meets_any
+
+
+cdef inline bint search_class(const Span* span, Table* table, vector[Candidate]* candidates) except -1:
+    cdef size_t first = max(span.start >> table.block_bits, 1) - 1, last = (span.end - 1) >> table.block_bits
+    cdef bint visits_all = last - first >= table.buckets.size(), meets_any = False
     cdef Access* access
+    cdef size_t i
     for i in range(table.buckets.size() if visits_all else last - first + 1):
         access = table.buckets[i] if visits_all else bucket_of(table, first + i)[0]
         while access != NULL:
             if access.start < span.end and span.start < access.end:
-                if visits_all or block_of(access.start, number) == first + i:  # blocks may share a bucket
+                meets_any = True
+                # Blocks may share a bucket.
+                if candidates != NULL and (visits_all or access.start >> table.block_bits == first + i):
                     add_candidate(candidates, access, span)
             access = access.next
-    return 0
+    return meets_any
 
 
 cdef int add_candidate(vector[Candidate]* candidates, const Access* access, const Span* span) except -1:
@@ -234,43 +256,51 @@ cdef int add_candidate(vector[Candidate]* candidates, const Access* access, cons
 
 cdef int add_accesses(const Request* request, PyObject* owner, vector[Access]* accesses) except -1:
     """`accesses` must be empty."""
-    global classes_in_use
-    cdef const Span* span
-    cdef Access* access
-    cdef Table* table
+    cdef Span only
     cdef size_t i
+    if find_only_span(request, &only):
+        return add_access(&only, owner, accesses)
     list_spans(request, scratch)
     accesses.reserve(scratch.size())
     for i in range(scratch.size()):
-        span = &scratch[0][i]
-        table = &tables[class_of(span)]
-        if table.count == table.buckets.size():
-            grow(table)
-        accesses.resize(i + 1)
-        access = &accesses[0][i]
-        access.start, access.end, access.number, access.owner = span.start, span.end, class_of(span), owner
-        insert(table, access)
-        table.count += 1
-        classes_in_use |= (<uint64_t>1) << access.number
-        access.view = span.view[0]
+        add_access(&scratch[0][i], owner, accesses)
+    return 0
+
+
+cdef inline int add_access(const Span* span, PyObject* owner, vector[Access]* accesses) except -1:
+    global classes_in_use
+    cdef int number = class_of(span)
+    cdef Table* table = &tables[number]
+    if 2 * table.count >= table.buckets.size():
+        grow(table, number)
+    cdef Access* access = &accesses.emplace_back()
+    access.start, access.end, access.number, access.owner = span.start, span.end, number, owner
+    insert(table, access)
+    table.count += 1
+    classes_in_use |= (<uint64_t>1) << number
+    set_contiguous(&access.view, span.view.data, span.view.bytes, span.view.itemsize)
+    if not span.view.axes.empty():
+        access.view.axes = span.view.axes
     return 0
 
 
 cdef inline void insert(Table* table, Access* access) noexcept:
-    access.link = bucket_of(table, block_of(access.start, access.number))
+    access.link = bucket_of(table, access.start >> table.block_bits)
     access.next = access.link[0]
     access.link[0] = access
     if access.next != NULL:
         access.next.link = &access.next
 
 
-cdef int grow(Table* table) except -1:
+cdef int grow(Table* table, int number) except -1:
     cdef vector[Access*] old
     cdef Access* access
     cdef Access* following
     cdef size_t i
     old.resize(max(2 * table.buckets.size(), <size_t>FEWEST_BUCKETS))
     old.swap(table.buckets)
+    table.block_bits = SMALLEST_BLOCK_BITS + BITS_PER_CLASS * (number % LENGTHS)
+    table.hash_shift = 64 - trailing_zeros(table.buckets.size())
     for i in range(old.size()):
         access = old[i]
         while access != NULL:

@@ -74,6 +74,7 @@ cdef int advance_comms(CommunicatorTable self, bint checks_peers, vector[Request
         store[int](&self.watches_gpus, watches_gpus)
         doorbell_ring(&self.work_doorbell)
     if completed:
+        release[int64_t](&self.completed, self.completed + completed)
         add[int64_t](&self.outstanding, -completed)
         doorbell_ring(self.fabric.doorbell)
     release[int](&self.driving, 0)

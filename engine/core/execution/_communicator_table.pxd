@@ -18,6 +18,7 @@ cdef class CommunicatorTable:
     cdef int queued  # threads that must have that lock
 
     cdef int64_t outstanding  # requests
+    cdef int64_t completed
     cdef uint32_t work_doorbell  # the background thread sleeps here while it is not needed
     # The latest pass of the progress loop sets these three.
     cdef int in_round  # whether any communicator is in a round

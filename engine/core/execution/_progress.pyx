@@ -177,10 +177,6 @@ cdef int report_overdue(Progress self, Communicator comm, Request* request) exce
 # Driving
 
 cdef int drive_briefly(Progress self, Request* request) except -1:
-    """Run the loop until `is_over`, until a signal arrives, or until it is time to check for signals.
-
-    With nothing to do, the thread spins, then yields, and then sleeps. `idle_since` is 0 while work goes on.
-    """
     cdef vector[Request*] finished
     cdef int moves = 0
     for _ in range(BRIEF_PASSES):
@@ -206,7 +202,10 @@ cdef inline int64_t sleep_ns(Progress self, int64_t idle_ns) noexcept nogil:
 
 
 cdef int drive(Progress self, Request* request, SpinPolicy policy, int64_t* idle_since) except -1 nogil:
-    """Drive until `is_over`, a signal, or the time for a check. `idle_since` is 0 while things move."""
+    """Run the loop until `is_over`, until a signal arrives, or until it is time to check for signals.
+
+    With nothing to do, the thread spins, then yields, and then sleeps. `idle_since` is 0 while work goes on.
+    """
     cdef int64_t check_at = 0, now
     cdef uint32_t ticket, moves = 0
     cdef bint moved

@@ -12,7 +12,7 @@ from engine.core.execution._progress cimport Progress, drive, is_over
 cdef enum:
     WATCH_NS = 20_000_000  # between checks of GPUs that are at work
     BUSY_REQUESTS = 16  # that arrive within one pause, after which the thread pauses again
-    MOST_PAUSES = 8
+    MOST_PAUSES = 3  # each twice as long as the one before
 
 
 def run(Progress progress, on_started):
@@ -30,15 +30,21 @@ def run(Progress progress, on_started):
         progress.fabric.mark_left()
 
 
+cdef inline int64_t submitted(Progress progress) noexcept nogil:
+    """The count is only rough while another thread completes requests."""
+    return load(&progress.completed) + load(&progress.outstanding)
+
+
 cdef void gather(Progress progress) noexcept nogil:
     """Pause while requests keep arriving, since a round would only hold up the thread that makes them."""
     cdef timespec pause = timespec(0, progress.gather_ns)
     cdef int64_t before
     for _ in range(MOST_PAUSES):
-        before = load(&progress.outstanding)
+        before = submitted(progress)
         nanosleep(&pause, NULL)
-        if load(&progress.outstanding) < before + BUSY_REQUESTS:
+        if submitted(progress) < before + BUSY_REQUESTS:
             break
+        pause.tv_nsec *= 2
 
 
 cdef int serve(Progress progress) except -1 nogil:

@@ -35,7 +35,10 @@ cdef class Recorder:
         cdef int64_t now = coarse_ns()
         cdef const Request* request
         cdef Record* record
-        cdef size_t i
+        cdef size_t first_kept = planned.size(), kept = 0, i
+        while first_kept and kept < RECORDS:  # the records of any before these would be overwritten
+            first_kept -= 1
+            kept += planned.const_data()[first_kept] != NULL
         if self.marks_cycles:
             self.trace(CYCLE, NULL)
         for i in range(planned.size()):
@@ -47,6 +50,8 @@ cdef class Recorder:
             record = &self.ring[<size_t>self.requests % RECORDS]
             self.requests += 1
             self.matching_ns += max(now - request.since, 0)
+            if i < first_kept:
+                continue
             record.since, record.planned_at = request.since, now
             record.bytes, record.label = bytes_of(request), label_of(request)
             record.key_bytes = min(request.key.size(), <size_t>KEY_BYTES)
