@@ -210,6 +210,10 @@ def test_cpu_and_gpu_tensors(job):
             with pytest.raises(engine.MismatchError, match="device: rank 0 has the CPU, rank 1 has a GPU"):
                 engine.allreduce(arrays.full(3, 1) if rank else np.ones(3, np.float32), name="x")
             assert engine.allreduce(arrays.full(3, rank), name="x").get().tolist() == [0.5] * 3
+        for is_on_gpu in [False] * 3 + [True] * 3 + [False]:  # on the CPU, the request persists
+            array = arrays.full(3, rank) if is_on_gpu else np.full(3, rank, np.float32)
+            engine.allreduce_(array, name="moved")
+            assert (array.get() if is_on_gpu else array).tolist() == [0.5] * 3
         on_cpu, on_gpu = engine.grouped_allgather([np.full(1, rank, np.float32), arrays.full(1, rank)])
         assert on_cpu.tolist() == on_gpu.get().tolist() == [0, 1]
 

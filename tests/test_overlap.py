@@ -102,6 +102,26 @@ def test_writers_of_very_different_lengths_are_found(pair):
             finish()
 
 
+def test_one_shared_byte_is_found_at_either_end_of_any_length(pair):
+    """The table's classes and blocks change at powers of two."""
+
+    @pair.run
+    def _(rank, size):
+        memory = np.ones(1 << 17, np.int8)
+        aligned = memory[-memory.ctypes.data % (1 << 15) :]
+        for bits, longer, start in itertools.product(range(5, 15), (-1, 0, 1), (-1, 0, 1)):
+            start += 1 << 15
+            end = start + (1 << bits) + longer
+            first = functools.partial(engine.allreduce_async_, aligned[start:end], name="a")
+            finish = in_flight_on_rank_0(rank, first)
+            for at in (start - 1, end):
+                engine.allreduce_(aligned[at : at + 1], name="b")
+            for at in (start, end - 1) if rank == 0 else ():
+                with pytest.raises(ValueError, match="share memory"):
+                    engine.allreduce_(aligned[at : at + 1], name="b")
+            finish()
+
+
 def test_the_refusal_does_not_depend_on_timing(trio):
     @trio.run
     def _(rank, size):

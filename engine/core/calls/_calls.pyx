@@ -17,6 +17,7 @@ from engine.backends._sync cimport wall_ns
 from engine.backends._views cimport Axis, View, dense_layout, set_contiguous, set_strided
 from engine.core.calls._handles cimport Handle, new_handle, recycle
 from engine.core.calls._overlap cimport Span, check_tensors_are_apart, list_spans
+from engine.core.calls._persistent cimport make_persistent, restart
 from engine.core.calls._request cimport Tensor
 from engine.core.calls._stream_order cimport mark_inputs, put_on_gpu
 from engine.core.calls._validation cimport (
@@ -220,6 +221,25 @@ cdef double as_real(given, str name) except? -1:
 
 cdef object submit(Port port, Arrays arrays, int flags, Head* head, tensors, name, splits):
     """`splits` is what a tensor needs beside its array: an alltoall's splits, or its owner."""
+    cdef bint may_persist = flags & ~<int>IS_ASYNC == IS_IN_PLACE and head.purpose == ITSELF
+    cdef Handle handle = None
+    if may_persist and type(name) is str:
+        handle = restart(port, arrays, head, tensors, <str>name)
+    if handle is None:
+        handle = make_handle(port, arrays, flags, head, tensors, name, splits)
+        if may_persist:
+            make_persistent(handle)
+    if flags & (IS_ASYNC | IS_UNLAUNCHED):
+        handle.hold_memory()
+    if flags & IS_UNLAUNCHED:
+        return handle
+    result = handle.launch(not flags & IS_ASYNC)
+    if not flags & IS_ASYNC:
+        recycle(handle)
+    return result
+
+
+cdef Handle make_handle(Port port, Arrays arrays, int flags, Head* head, tensors, name, splits):
     cdef Handle handle = new_handle()
     handle.port = port
     handle.arrays = arrays
@@ -242,13 +262,7 @@ cdef object submit(Port port, Arrays arrays, int flags, Head* head, tensors, nam
     except (TypeError, ValueError) as error:
         error.args = (f"{label(head.kind, handle.grouped, name, head.purpose)}: {error}",)
         raise
-    if flags & (IS_ASYNC | IS_UNLAUNCHED):
-        handle.hold_memory()
-    if flags & IS_UNLAUNCHED:
-        return handle
-    result = handle.launch(not flags & IS_ASYNC)
-    recycle(handle)
-    return result
+    return handle
 
 
 cdef int set_name(Handle handle, name) except -1:

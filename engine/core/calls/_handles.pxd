@@ -34,6 +34,7 @@ cdef class Handle:
     cdef bytes call_site
     cdef Name entry  # while it has a name and is enrolled
     cdef bint grouped
+    cdef bint is_persistent  # see `_persistent.pyx`
     cdef bint without_splits  # an alltoall's result has None for them
     cdef object output  # a list if grouped; where rows vary, each is (input, dtype, trailing shape)
     cdef vector[PyObject*] held  # not a list, which the garbage collector would keep visiting

@@ -8,10 +8,10 @@ from libc.stdint cimport int64_t
 from engine.backends._gpu cimport NO_FAULT
 from engine.backends._interface cimport ALLTOALL, BARRIER, BROADCAST, JOIN
 from engine.backends._reduction cimport DType
-from engine.backends._sync cimport add, replace, store
+from engine.backends._sync cimport add, load, replace, store
 from engine.core.calls._lookup cimport MAX_IN_FLIGHT, Names, Numbers
 from engine.core.calls._overlap cimport add_accesses, find_conflicts, may_conflict, remove_accesses
-from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request
+from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request, clear_state
 from engine.core.calls._stream_order cimport (
     free_on_gpu, has_gpu_finished, order_results, retain, take_received,
 )
@@ -112,13 +112,14 @@ cdef class Handle:
         earlier request is returned.
         """
         cdef Handle holder = None
-        cdef Name entry
+        cdef Name entry = self.entry
         if self.port.find_call_site is not None:
             self.call_site = self.port.find_call_site()
             if self.call_site is not None:
                 self.request.call_site = self.call_site
         if self.name is not None:
-            entry = (<Names>self.port.names[form_of(self.request.kind, self.grouped)]).entry(self.name)
+            if entry is None or entry.is_swept:
+                entry = (<Names>self.port.names[form_of(self.request.kind, self.grouped)]).entry(self.name)
             holder = <Handle>entry.holder
             if holder is not None and (self.request.on_over == NULL or holder.request.on_over == NULL):
                 if not is_over(holder):
@@ -195,9 +196,14 @@ cdef void release_tensors(Handle handle) noexcept:
             free_on_gpu(&handle.request.tensors[i])
         elif handle.request.tensors[i].allocated != NULL:
             deallocate(handle.request.tensors[i].allocated)
+    handle.request.tensors.clear()
+    release_held(handle)
+
+
+cdef inline void release_held(Handle handle) noexcept:
+    cdef size_t i
     for i in range(handle.held.size()):
         Py_XDECREF(handle.held[i])
-    handle.request.tensors.clear()
     handle.held.clear()
 
 
@@ -213,14 +219,29 @@ cdef Handle new_handle():
 cdef int recycle(Handle handle) except -1:
     """Keep the handle for a later call, if the caller has the only reference to it."""
     cdef bint is_small = not handle.grouped and handle.request.key.size() < LARGEST_SPARE
-    if Py_REFCNT(handle) != 1 or not is_small or spares.size() >= MOST_SPARES:
+    if Py_REFCNT(handle) != 1 or not is_small:
+        return 0
+    if handle.is_persistent and handle.request.serial:  # the cache has the name, so it has been repeated
+        return deactivate(handle)
+    if spares.size() >= MOST_SPARES:
         return 0
     release_tensors(handle)
     clear_request(&handle.request)
+    handle.is_persistent = False
     handle.port = handle.arrays = handle.name = handle.call_site = None
     handle.entry = handle.output = handle.on_gpu = None
     spares.push_back(<PyObject*>handle)
     Py_INCREF(handle)
+    return 0
+
+
+cdef inline int deactivate(Handle handle) except -1:
+    """Leave a persistent request that has succeeded with its name, holding nothing of the program's."""
+    cdef Name entry = handle.entry
+    release_held(handle)
+    clear_state(&handle.request)
+    handle.port = handle.arrays = handle.call_site = handle.entry = handle.output = None
+    entry.inactive = handle
     return 0
 
 
@@ -423,7 +444,8 @@ def synchronize(handle):
     cdef int64_t number = checked_number(handle)
     cdef Handle found = <Handle>handles.find(number)
     if found is not None:
-        found.port.progress.wait(found.port.comm, &found.request)
+        if not load(&found.request.done):
+            found.port.progress.wait(found.port.comm, &found.request)
         if handles.remove(number):  # else another thread has taken the result
             result = finish(found)
             recycle(found)

@@ -9,6 +9,8 @@ cdef enum:
 
 cdef class Name:
     cdef object holder  # the latest handle, until it lets go
+    cdef object inactive  # a handle whose persistent request is over, or None
+    cdef bint is_swept  # out of its `Names`
     cdef int slot  # where it was last cached
     cdef uint64_t serial
 

@@ -28,7 +28,7 @@ cdef class Names:
                 self.sweep_at += 1 << 30  # a finalizer or another thread may come here meanwhile
                 for key in list(self.entries):
                     if (<Name>self.entries[key]).holder is None:
-                        del self.entries[key]
+                        (<Name>self.entries.pop(key)).is_swept = True
                 self.sweep_at = 2 * len(self.entries) + IDLE_NAMES
             found = self.entries.setdefault(name, Name.__new__(Name))
         return <Name>found

@@ -88,9 +88,13 @@ cdef cppclass Request(RequestState):
     shared_ptr[Refusal] refusal
 
 
+cdef inline void clear_state(Request* request) noexcept nogil:
+    memset(<RequestState*>request, 0, sizeof(RequestState))
+
+
 cdef inline void clear_request(Request* request) noexcept nogil:
     """Make the request as a new one is, but keep its containers' memory."""
-    memset(<RequestState*>request, 0, sizeof(RequestState))
+    clear_state(request)
     request.key.clear()
     request.signature.clear()
     request.tensors.clear()

@@ -45,6 +45,7 @@ cdef class Planner:
 
     # Of the latest round.
     cdef Plan plan
+    cdef size_t steps_added
     cdef vector[Announcement] announcements
     cdef vector[const Announcement*] active  # those of ranks that have not joined
     cdef vector[size_t] cursors

@@ -70,12 +70,10 @@ cdef inline int only_common_slot(Planner self) noexcept nogil:
 
 
 cdef inline int plan_only_hit(Planner self, int slot) except -1 nogil:
-    self.plan.steps.resize(1)
-    cdef Step* step = &self.plan.steps[0]
-    step.signature = self.cache.entries[slot].signature
+    self.steps_added = 0
+    cdef Step* step = add_step(self, self.cache.entries[slot].signature)
     step.slot, step.hit = slot, True
-    step.key.clear()
-    step.refusal.reset()
+    self.plan.steps.resize(1)
     self.cache.touch(slot)
     self.plan.is_eager = True
     return 0
@@ -86,7 +84,7 @@ cdef int plan_in_general(Planner self) except -1 nogil:
     cdef bint all_have_payloads = True
     cdef int rank
     cdef size_t i
-    plan.steps.clear()
+    self.steps_added = 0
     self.active.clear()
     self.candidates.clear()
     self.awaited.clear()
@@ -110,6 +108,7 @@ cdef int plan_in_general(Planner self) except -1 nogil:
         refuse_lone_captures(self)
     if self.joined == self.size:
         finish_join(self)
+    plan.steps.resize(self.steps_added)
     plan.is_eager = all_have_payloads and plan.steps.size() == 1 and plan.steps[0].hit
     return 0
 
@@ -222,10 +221,15 @@ cdef int mark_joined(Planner self, int rank, const char* body) except -1 nogil:
 # Steps
 
 cdef inline Step* add_step(Planner self, const SignaturePtr& signature) except NULL nogil:
-    self.plan.steps.resize(self.plan.steps.size() + 1)
-    cdef Step* step = &self.plan.steps.back()
+    """This overwrites a step of the plan before, which in a training loop mostly has the same signature."""
+    if self.steps_added == self.plan.steps.size():
+        self.plan.steps.emplace_back()
+    cdef Step* step = &self.plan.steps[self.steps_added]
+    self.steps_added += 1
     step.signature = signature
-    step.slot = NO_SLOT
+    step.slot, step.hit = NO_SLOT, False
+    step.key.clear()
+    step.refusal.reset()
     return step
 
 

@@ -1,7 +1,7 @@
 # A *key* identifies a request across ranks. A *signature* is what the ranks must agree on about it.
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -96,6 +96,24 @@ cdef inline int64_t scattered_rows(int64_t rows, int rank, int size) noexcept no
 cdef inline const Head* head_of(const string& signature) noexcept nogil:
     """NULL for a join."""
     return <const Head*>NULL if signature.empty() else <const Head*>signature.c_str()
+
+
+cdef inline bint has_head(const string& signature, const Head* head) noexcept nogil:
+    return memcmp(signature.c_str(), head, sizeof(Head)) == 0
+
+
+cdef inline bint has_only_cpu_tensor(
+    const string& signature, DType dtype, const Axis* axes, int ndim
+) noexcept nogil:
+    """Whether its one tensor has this dtype and these lengths, and has neither a layout nor an owner."""
+    cdef const int64_t* words = <const int64_t*>(signature.c_str() + sizeof(Head))
+    cdef int i
+    if signature.size() != sizeof(Head) + (2 + ndim) * sizeof(int64_t):
+        return False
+    for i in range(ndim):
+        if words[2 + i] != axes[i].length:
+            return False
+    return words[0] == <int>dtype * DEVICE_INDICES and words[1] == ndim
 
 
 cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:

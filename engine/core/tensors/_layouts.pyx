@@ -116,9 +116,10 @@ cdef class Arrays:
         return read_exported(self.export(array, in_place), layout)
 
     cdef bint is_plain(self, object array) noexcept:
+        cdef tuple types = self.plain_types
         cdef Py_ssize_t i
-        for i in range(PyTuple_GET_SIZE(self.plain_types)):
-            if PyTuple_GET_ITEM(self.plain_types, i) == <PyObject*>Py_TYPE(array):
+        for i in range(PyTuple_GET_SIZE(types)):
+            if PyTuple_GET_ITEM(types, i) == <PyObject*>Py_TYPE(array):
                 return True
         return False
 
