@@ -310,7 +310,9 @@ def test_a_deadlock_that_is_not_proved_is_reported_and_ends_no_job():
 def test_horovods_shutdown_time_ends_the_wait_and_the_recorder_is_written(tmp_path):
     def check(rank, size):
         messages = listen()
-        for step in range(200):
+        for handle in [engine.allreduce_async(ONES, name=f"step {step}") for step in range(190)]:
+            engine.synchronize(handle)  # one plan has more than the recorder holds
+        for step in range(190, 200):
             engine.allreduce(ONES, name=f"step {step}")
         if rank == 1:
             time.sleep(4)

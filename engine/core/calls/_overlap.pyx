@@ -68,7 +68,7 @@ cdef int list_spans(const Request* request, vector[Span]* spans) except -1:
 
 
 cdef inline bint find_only_span(const Request* request, Span* span) noexcept:
-    """Whether the request's memory is one range of addresses, as it is in most. If so, `span` is set to it."""
+    """Whether the request's memory is one range of addresses, as is usual. If so, `span` is set to it."""
     if request.tensors.size() != 1:
         return False
     cdef const Tensor* tensor = &request.tensors[0]

@@ -1,7 +1,7 @@
 """Persistent requests, as MPI calls them: a name keeps its request, and the next call starts that again.
 
-They are for named calls in place on one contiguous tensor of the CPU, which is how a training loop reduces its
-gradients. A call with the same signature passes the same checks, so only its tensor's address is new.
+They are for named calls in place on one contiguous tensor of the CPU, which is how a training loop reduces
+its gradients. A call with the same signature passes the same checks, so only its tensor's address is new.
 """
 
 from engine.backends._interface cimport Kind
