@@ -85,7 +85,8 @@ cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexc
 
     So one copy wins only where the second would be costly. That is a broadcast between two ranks that is too
     short for its two copies to overlap, and an alltoall whose many steps would each cost a context switch.
-    On AMD's processors, that broadcast is faster through the buffers too.
+    On AMD's processors, that broadcast is faster through the buffers too. On those whose cores have 1 MiB
+    of cache, so is the alltoall, while all ranks' tensors fit the last-level cache.
     """
     tuning.single_copy_kinds, tuning.least_single_copy, tuning.most_single_copy = 0, 1, INT64_MAX
     if host.single_copy == 1:
@@ -95,3 +96,5 @@ cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexc
         tuning.most_single_copy = 2048 * KIB
     elif host.single_copy == AUTO and size > 2 and host.is_oversubscribed:
         tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>ALLTOALL, 64 * KIB
+        if has_cache_per_core_group() and host.core_cache_bytes >= 1024 * KIB:
+            tuning.least_single_copy = max(tuning.least_single_copy, host.last_cache_bytes // size // size)
