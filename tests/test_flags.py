@@ -227,7 +227,7 @@ def test_every_variable_of_horovods_is_known_and_documented(plan):
         warnings.simplefilter("error")
         others = ["HOROVOD_WITH_MPI", "HOROVOD_GPU_OPERATIONS", "HOROVOD_NCCL_HOME", "HOROVOD_VERSION"]
         settings = Settings.read(plan("", **dict.fromkeys([*names, *others], "1"))[1])
-    unread = {name for name in names if name[8:].lower() not in vars(settings)}
+    unread = {name for name in names if name[8:].lower() not in settings._fields}
     assert unread - set(_horovod_variables.KNOWN) == {"HOROVOD_GLOO_TIMEOUT_SECONDS"}  # it has another name
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in _horovod_variables.WITHOUT_EFFECT if f"`{name}`" not in page] == []
