@@ -9,7 +9,6 @@
 # the row counts in its place.
 
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
 from engine.backends._interface cimport ALLREDUCE, BROADCAST, REDUCESCATTER
 from engine.backends._reduction cimport ADASUM
@@ -36,10 +35,12 @@ cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* ta
     cdef int64_t counts = tensor.rows.size() * sizeof(int64_t) if rows_vary(request.kind) else 0
     cdef bint is_in_one_piece = not request.on_gpu and tensor.inputs.get() == NULL
     cdef bint fits = counts + data.bytes <= rules.limit and is_in_one_piece
+    cdef size_t i
     if rows_vary(request.kind):
         if counts > rules.limit:
             return 0
-        memcpy(target, tensor.rows.data(), counts)
+        for i in range(tensor.rows.size()):
+            (<int64_t*>target)[i] = tensor.rows[i]
         if rules.sends_addresses and is_in_one_piece and not fits and data.axes.empty() and data.data:
             if counts + <int64_t>sizeof(int64_t) <= rules.limit:
                 (<int64_t*>(target + counts))[0] = <int64_t>data.data
