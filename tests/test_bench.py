@@ -43,6 +43,7 @@ def test_each_collective_and_its_bus_bandwidth(collective, share):
         assert each["bus_bytes_per_second"] * each["seconds"] == pytest.approx(share * each["bytes"])
 
 
+@pytest.mark.extended
 def test_installed_peers_stand_beside_us_and_in_the_plot(tmp_path):
     plot = tmp_path / "a plot.svg"
     report = report_of(*BENCH, "--sizes", "1K", "--peer-python", MPI_LIBRARIES["mpich"][0], "--plot", plot)

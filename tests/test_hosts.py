@@ -51,6 +51,7 @@ def test_two_hosts_of_two_ranks_train_as_one_process(hosts):
     assert ranks_in(output_of(*command, **hosts.variables)) == TWO_BY_TWO
 
 
+@pytest.mark.extended
 def test_three_uneven_hosts_train_as_one_process_over_tls(hosts, tmp_path):
     (tmp_path / "hosts").write_text(f"{hosts.address(0)}\n{hosts.address(1)} slots=2\n{hosts.address(2)}:1\n")
     command = [*launcher(hosts), "--hostfile", tmp_path / "hosts", sys.executable, TRAIN]
@@ -304,6 +305,7 @@ def test_torchrun_on_two_hosts(hosts):
     assert ranks_in(together([(command, {"OMP_NUM_THREADS": 1}) for command in commands])) == TWO_BY_TWO
 
 
+@pytest.mark.extended
 def test_torchrun_on_one_host_and_twice(hosts):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29501", "--no-python"]
     program = f"{SHORT}; engine.shutdown(); {SHORT}"

@@ -40,7 +40,10 @@ def test_stats(pair):
         assert engine.stats()["requests"] == middle["requests"] + 1  # a removed set still counts
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("shm", 4), ("tls", "aabc"), ("openmpi", 4)])
+@pytest.mark.parametrize(
+    ("backend", "ranks"),
+    [("shm", 4), ("tls", "aabc"), pytest.param("openmpi", 4, marks=pytest.mark.extended)],
+)
 def test_status_shows_who_waits_for_whom(backend, ranks, tmp_path):
     def check(rank, size):
         for _ in range(4):

@@ -61,7 +61,7 @@ def test_objects_past_2_gib(pair):
     pair.run(check, timeout=380)
 
 
-@pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(8, marks=pytest.mark.extended)])
 def test_the_engines_memory_does_not_grow_with_the_tensors(size):
     def growth(rank, size):
         def kib(field):

@@ -83,6 +83,7 @@ def test_no_gloo_symbol_crosses_over_unless_the_protection_is_removed(program, i
 
 
 @pytest.mark.needs("jemalloc")
+@pytest.mark.extended
 def test_a_preloaded_allocator_works_alone_and_is_refused_beside_a_global_gloo():
     program = f"{ORDERS['torch first']}; print(engine.allgather_object(1))"
     variables = {"LD_PRELOAD": "libjemalloc.so.2", "ENGINE_BACKEND": "gloo"}

@@ -25,6 +25,7 @@ def test_the_demo_needs_no_module_that_its_build_leaves_out():
     assert [name for name in ours if re.search(left_out, name)] == []
 
 
+@pytest.mark.extended
 def test_translating_follows_declarations_repeats_an_error_and_forgets_a_deleted_module(tmp_path):
     package, build = tmp_path / "engine", tmp_path / "build"
     for folder in (package, build, tmp_path / "cmake"):
