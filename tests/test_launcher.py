@@ -232,7 +232,9 @@ def test_nothing_is_left_behind(ending, status):
     pids = [int(word) for word in result.stdout.split() if word.isdigit()]
     assert (result.returncode, len(pids)) == (status, 6)
     assert not any(map(is_alive, pids))
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    of_other_tests = ("sm_segment.", "mpich_", "torch_", "sem.")  # they run meanwhile; this job uses none
+    added = set(os.listdir("/dev/shm")) - shared_before
+    assert [name for name in added if not name.startswith(of_other_tests)] == []
 
 
 def test_killing_the_launcher_kills_the_ranks():
