@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from engine.backends._gpu cimport NO_FAULT
 from engine.backends._interface cimport ALLTOALL, BARRIER, BROADCAST, JOIN
 from engine.backends._reduction cimport DType
-from engine.backends._sync cimport add, load, replace, store
+from engine.backends._sync cimport add, replace, store
 from engine.core.calls._lookup cimport MAX_IN_FLIGHT, Names, Numbers
 from engine.core.calls._overlap cimport add_accesses, find_conflicts, may_conflict, remove_accesses
 from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request, clear_state
@@ -444,8 +444,7 @@ def synchronize(handle):
     cdef int64_t number = checked_number(handle)
     cdef Handle found = <Handle>handles.find(number)
     if found is not None:
-        if not load(&found.request.done):
-            found.port.progress.wait(found.port.comm, &found.request)
+        found.port.progress.wait(found.port.comm, &found.request)
         if handles.remove(number):  # else another thread has taken the result
             result = finish(found)
             recycle(found)
