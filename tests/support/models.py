@@ -42,6 +42,10 @@ def twins(model, make=sgd, **keywords):
     return model, optimizer, alone, make(alone)
 
 
+def sharded_twins(model, make=sgd, **keywords):
+    return twins(model, make, shard_state=True, **keywords)
+
+
 def assert_equal_models(model, alone, tolerance=1e-9):
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=tolerance, atol=tolerance)
     flat = nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -61,6 +65,16 @@ def train(optimizer, ranks, loss, steps=4, passes=1, divisor=None, **zeroing):
 
 def with_rare_layer(model):
     return lambda seed, step, rank: model(seed, rare=(step, rank) in [(0, 1), (2, 0), (3, 0), (3, 1)])
+
+
+def train_both(rank, size, optimizer, model, plain, alone, **loop):
+    train(optimizer, [rank], with_rare_layer(model), **loop)
+    train(plain, range(size), with_rare_layer(alone), **loop)
+    assert_equal_models(model, alone)
+
+
+def loss_of(model, ranks, step):
+    return sum(model(10 * step + rank) for rank in ranks) / len(ranks)
 
 
 def check_batch_norm(rank, size, device="cpu", shape=(3, 4, 2), offset=0, **options):
