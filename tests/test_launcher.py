@@ -225,16 +225,19 @@ def test_the_control_channel_takes_only_signed_datagrams():
         assert list(ours.receive()) == [{"kind": "secret"}]
 
 
+@pytest.mark.slow
+@pytest.mark.needs("namespaces")
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3) if rank else time.sleep(100)", 3)])
-def test_nothing_is_left_behind(ending, status):
-    shared_before = set(os.listdir("/dev/shm"))
-    result = finish(command(2, f"{FAMILY}    import engine; engine.init(); {ending}"))
+def test_nothing_is_left_behind(ending, status, tmp_path):
+    """The job gets a /dev/shm of its own, because other tests use the real one meanwhile."""
+    script = 'mount --bind "$0" /dev/shm && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    program = f"{FAMILY}    import engine; engine.init(); open('/dev/shm/ours', 'w'); {ending}"
+    result = finish([*private, *command(2, program)])
     pids = [int(word) for word in result.stdout.split() if word.isdigit()]
     assert (result.returncode, len(pids)) == (status, 6)
     assert not any(map(is_alive, pids))
-    of_other_tests = ("sm_segment.", "mpich_", "torch_", "sem.")  # they run meanwhile; this job uses none
-    added = set(os.listdir("/dev/shm")) - shared_before
-    assert [name for name in added if not name.startswith(of_other_tests)] == []
+    assert os.listdir(tmp_path) == ["ours"]
 
 
 def test_killing_the_launcher_kills_the_ranks():
