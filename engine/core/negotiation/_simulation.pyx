@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from engine.backends._interface cimport JOIN, Kind, Message
+from engine.backends._interface cimport ALLTOALL, JOIN, Kind, Message
 from engine.backends._reduction cimport DType
 from engine.backends._views cimport Axis, set_contiguous
 from engine.backends.network._bruck cimport BruckAllgather
@@ -12,7 +12,9 @@ from engine.core.execution._fusion cimport Batch, fuse
 from engine.core.negotiation._announcer cimport Announcer
 from engine.core.negotiation._merging cimport merge_announcements
 from engine.core.negotiation._planner cimport Plan, Planner, Step
-from engine.core.negotiation._signature cimport Head, encode_head, encode_tensor, form_of, set_sequence_key
+from engine.core.negotiation._signature cimport (
+    Head, encode_head, encode_tensor, form_of, rows_vary, set_sequence_key,
+)
 
 
 cdef class SimulatedRequest:
@@ -55,6 +57,9 @@ cdef class SimulatedRank:
             encode_tensor(&request.signature, <DType><int>dtype, 0, 0, 0, &axis, 1)
             request.tensors.resize(request.tensors.size() + 1)  # of zeros, so that it has a payload
             set_contiguous(&request.tensors.back().input, NULL, length, 1)
+            if rows_vary(kind):  # an alltoall sends all its rows to the first member
+                request.tensors.back().rows.assign(self.planner.size if kind == ALLTOALL else 1, 0)
+                request.tensors.back().rows[0] = length
 
     def join(self, tag, int64_t time):
         self.arrive(tag, JOIN).submitted_at = time
