@@ -117,7 +117,8 @@ class ElasticAgents(Agents):
         allowed = dict.fromkeys([known, *new], self._options.interfaces)
         if known in self._interfaces:
             allowed[known] = [self._interfaces[known][0]]
-        endpoints, routes = yield from self._probe(allowed, [(known, host) for host in new])
+        endpoints = yield from self._listen(allowed)
+        endpoints, routes = yield from self._probe(endpoints, [(known, host) for host in new])
         for host in new:
             if known not in endpoints or host not in endpoints:
                 continue

@@ -101,20 +101,21 @@ class Agents(ABC):
             yield
         return {agent.host: agent.replies[-1] for agent in counts if self.by_host.get(agent.host) is agent}
 
+    def _listen(
+        self, allowed: Mapping[str, Sequence[str]], prefers_ipv6: bool = False
+    ) -> Steps[dict[str, _routes.Endpoints]]:
+        """Let each host listen for probes on its `allowed` interfaces."""
+        return self._ask(
+            {host: ("listen", self._secret, host, names, prefers_ipv6) for host, names in allowed.items()}
+        )
+
     def _probe(
-        self,
-        allowed: Mapping[str, Sequence[str]],
-        groups: Sequence[Sequence[str]],
-        prefers_ipv6: bool = False,
+        self, endpoints: Mapping[str, _routes.Endpoints], groups: Sequence[Sequence[str]]
     ) -> Steps[tuple[dict[str, _routes.Endpoints], _routes.Routes]]:
-        """Let the hosts of each group try each other's addresses on their `allowed` interfaces.
+        """Let the hosts of each group try each other's addresses, and then stop listening.
 
         Returns what `_routes.choose` needs, for the hosts that have lasted to the end.
         """
-        requests = {
-            host: ("listen", self._secret, host, names, prefers_ipv6) for host, names in allowed.items()
-        }
-        endpoints = yield from self._ask(requests)
         targets: dict[str, list[_routes.Target]] = {host: [] for host in endpoints}
         for group in groups:
             if endpoints.keys() >= set(group):

@@ -61,24 +61,20 @@ class RemoteRanks(Agents):
             self._wait(self._ask({hosts[0]: ("ping",)}))
             return {}
         allowed = dict.fromkeys(hosts, self._options.interfaces)
-        endpoints, routes = self._wait(self._probe(allowed, [hosts]))
+        endpoints, routes = self._wait(self._probe(self._wait(self._listen(allowed)), [hosts]))
         try:
             chosen = _routes.choose(endpoints, routes)
         except ValueError:  # an interface that has both kinds of address has offered its IPv4 one
-            tried = [each["addresses"] for each in endpoints.values()]
-            if tried == self._ipv6_offers(allowed):
+            offers = self._wait(self._listen(allowed, prefers_ipv6=True))
+            if all(offers[host]["addresses"] == endpoints[host]["addresses"] for host in hosts):
                 raise
-            endpoints, routes = self._wait(self._probe(allowed, [hosts], prefers_ipv6=True))
+            endpoints, routes = self._wait(self._probe(offers, [hosts]))
             chosen = _routes.choose(endpoints, routes)
         addresses = ",".join(endpoints[host]["addresses"][interface] for host, interface in chosen.items())
         return {
             host: {INTERFACE_VARIABLE: interface, RENDEZVOUS_VARIABLE: addresses}
             for host, interface in chosen.items()
         }
-
-    def _ipv6_offers(self, allowed: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
-        endpoints, _ = self._wait(self._probe(allowed, [], prefers_ipv6=True))
-        return [each["addresses"] for each in endpoints.values()]
 
     def _find_store(self, network: Mapping[str, Mapping[str, str]], given_port: int) -> tuple[str, int]:
         """The address at which the other hosts have reached rank 0's host, and a port there."""
