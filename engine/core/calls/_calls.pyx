@@ -37,12 +37,16 @@ import math
 import operator
 
 from engine.core.calls._error_messages import label
-from engine.core.calls._reduce_ops import op_from
+from engine.core.calls._reduce_ops import Sum, op_from
 from engine.core.execution._kernels import DTYPES
 
 
 BLOCKING, ASYNC, IN_PLACE, GROUPED = 0, <int>IS_ASYNC, <int>IS_IN_PLACE, <int>IS_GROUPED
 UNLAUNCHED, FLAT, INTO = <int>IS_UNLAUNCHED, <int>IS_FLAT, <int>IS_INTO
+
+cdef object global_set = None
+cdef Port global_port = None
+cdef object sum_op = Sum
 
 
 cpdef allreduce(Arrays arrays, int flags, tensors, name, process_set, average, op, prescale, postscale):
@@ -169,7 +173,17 @@ cpdef int checked_root(root_rank, process_set) except -1:
     return root
 
 
-cpdef Port port_of(process_set):
+def set_global_port(process_set, Port port):
+    """Say what the global set's `_port` has become, so that the usual call need not look it up."""
+    global global_set, global_port
+    global_set, global_port = process_set, port
+
+
+cpdef inline Port port_of(process_set):
+    return global_port if process_set is global_set and global_port is not None else look_up_port(process_set)
+
+
+cdef Port look_up_port(process_set):
     try:
         port = process_set._port
     except AttributeError:
@@ -188,28 +202,37 @@ cdef inline bint is_root(Port port, const Head* head) except -1:
 
 
 cdef inline int set_reducing(Head* head, Kind kind, op, prescale, postscale, int purpose) except -1:
-    cdef int64_t number = -1
-    cdef int overflow
     head[0] = plain(kind)
     head.purpose = purpose
-    if op is not None:
-        if type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool):
-            number = PyLong_AsLongLongAndOverflow(op, &overflow)
-        set_op(head, number)
-        if head.op > <int>PRODUCT:
-            raise ValueError(unknown_op(op))
-        if number > <int>SUM:
-            check_op(head, NULL)
-    head.prescale = factor(prescale, "prescale_factor")
-    head.postscale = factor(postscale, "postscale_factor")
-    if head.prescale != 1 or head.postscale != 1:
-        check_factors(head, NULL)
+    if op is sum_op:
+        head.op = SUM
+    elif op is not None:
+        read_op(head, op)
+    if not (is_one(prescale) and is_one(postscale)):
+        read_factors(head, prescale, postscale)
     return 0
 
 
-cdef inline double factor(given, str name) except? -1:
+cdef int read_op(Head* head, op) except -1:
+    cdef int64_t number = -1
+    cdef int overflow
+    if type(op) is int or hasattr(op, "__index__") and not isinstance(op, bool):
+        number = PyLong_AsLongLongAndOverflow(op, &overflow)
+    set_op(head, number)
+    if head.op > <int>PRODUCT:
+        raise ValueError(unknown_op(op))
+    return check_op(head, NULL) if number > <int>SUM else 0
+
+
+cdef inline bint is_one(factor) noexcept:
+    return type(factor) is float and PyFloat_AS_DOUBLE(factor) == 1
+
+
+cdef int read_factors(Head* head, prescale, postscale) except -1:
     """Adding 0.0 gives -0.0 and 0.0 one signature."""
-    return (PyFloat_AS_DOUBLE(given) if type(given) is float else as_real(given, name)) + 0.0
+    head.prescale = as_real(prescale, "prescale_factor") + 0.0
+    head.postscale = as_real(postscale, "postscale_factor") + 0.0
+    return check_factors(head, NULL) if head.prescale != 1 or head.postscale != 1 else 0
 
 
 cdef double as_real(given, str name) except? -1:

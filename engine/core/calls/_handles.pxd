@@ -1,4 +1,5 @@
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
@@ -43,13 +44,19 @@ cdef class Handle:
     cdef uint64_t completions_before  # that the program had seen when those began
 
     cdef int describe(self, object array, bint is_written, Layout* layout) except -1
-    cdef int hold(self, object owner) except -1
     cdef int hold_memory(self) except -1
     cdef Handle find_predecessor(self)
     cdef Handle enroll(self)
     cdef object launch(self, bint blocking)
     cdef object error(self)
     cdef int release_name(self) except -1
+
+
+cdef inline int hold(Handle handle, object owner) except -1:
+    """Keep alive something that a tensor's memory depends on."""
+    handle.held.push_back(<PyObject*>owner)
+    Py_INCREF(owner)
+    return 0
 
 
 cdef int check_room(Py_ssize_t in_flight, str advice) except -1

@@ -20,7 +20,9 @@ from engine.core.negotiation._signature cimport (
     COUNTER_BIT, NAMED_FORMS, TO_GATHER, TO_SCATTER, TO_SEND, Head, fields_of, form_of, head_of, is_unnamed,
     name_in, rows_vary, sequence_of, set_sequence_key,
 )
+from engine.core.tensors._layouts cimport is_plain
 from engine.core.tensors._memory cimport deallocate
+from engine.core.tensors._methods cimport call_method
 
 from engine.core.calls._error_messages import (
     capture_error, joined_error, label, lone_capture_error, mismatch_error,
@@ -72,26 +74,22 @@ cdef class Handle:
 
     cdef int describe(self, object array, bint is_written, Layout* layout) except -1:
         """Find the memory of an array that the request uses, and hold it."""
-        self.hold(self.arrays.describe(array, is_written, layout))
+        hold(self, self.arrays.describe(array, is_written, layout))
         if layout.device_type:
             if self.on_gpu is None:
                 self.on_gpu = []
             self.on_gpu.append(array)
         return 0
 
-    cdef int hold(self, object owner) except -1:
-        """Keep alive something that a tensor's memory depends on."""
-        self.held.push_back(<PyObject*>owner)
-        Py_INCREF(owner)
-        return 0
-
     cdef int hold_memory(self) except -1:
         """Keep the arrays' present memory alive. Call this before the program can run and replace it."""
         cdef size_t i
-        if self.arrays is not None and self.arrays.owner is not None:
+        cdef Arrays arrays = self.arrays
+        if arrays is not None and arrays.owner is not None:
             for i in range(self.held.size()):
-                if self.arrays.is_plain(<object>self.held[i]):
-                    self.hold(self.arrays.owner(<object>self.held[i]))
+                array = <object>self.held[i]
+                if is_plain(arrays, array):
+                    hold(self, call_method(arrays.owner, arrays.owner_in_c, array))
         return 0
 
     cdef Handle find_predecessor(self):
@@ -161,30 +159,39 @@ cdef class Handle:
             forget_abandoned()
         if not blocking:
             check_room(handles.in_use, "pass every handle to synchronize()")
-        cdef Handle predecessor
-        while may_conflict(&self.request):
-            predecessor = self.find_predecessor()
-            if predecessor is None:
-                break
-            self.hold_memory()
-            predecessor.port.progress.wait(predecessor.port.comm, &predecessor.request)
+        if may_conflict(&self.request):
+            wait_for_predecessors(self)
         self.enroll()
-        if not blocking and not self.request.launches_at_call:
-            note_accesses(self)
-            number = <object>handles.add(self)
-            self.port.progress.submit(self.port.comm, &self.request, False)
-            return number
-        self.port.progress.submit(self.port.comm, &self.request, True)
-        try:
-            if not self.port.progress.wait_briefly(&self.request):
-                note_accesses(self)
-                self.hold_memory()
-                self.port.progress.wait(self.port.comm, &self.request)
-        except BaseException:
-            abandoned.append(self)
-            hand_over(self.port.progress)
-            raise
-        return finish(self) if blocking else handles.add(self)
+        if blocking or self.request.launches_at_call:
+            run(self)
+            return finish(self) if blocking else handles.add(self)
+        note_accesses(self)
+        number = <object>handles.add(self)
+        self.port.progress.submit(self.port.comm, &self.request, False)
+        return number
+
+
+cdef int wait_for_predecessors(Handle handle) except -1:
+    cdef Handle predecessor
+    while (predecessor := handle.find_predecessor()) is not None:
+        handle.hold_memory()
+        predecessor.port.progress.wait(predecessor.port.comm, &predecessor.request)
+    return 0
+
+
+cdef int run(Handle handle) except -1:
+    """Submit the request, and wait until it is over."""
+    handle.port.progress.submit(handle.port.comm, &handle.request, True)
+    try:
+        if not handle.port.progress.wait_briefly(&handle.request):
+            note_accesses(handle)
+            handle.hold_memory()
+            handle.port.progress.wait(handle.port.comm, &handle.request)
+    except BaseException:
+        abandoned.append(handle)
+        hand_over(handle.port.progress)
+        raise
+    return 0
 
 
 cdef void release_tensors(Handle handle) noexcept:
@@ -375,16 +382,18 @@ cdef object received(Handle handle, size_t index):
     return array
 
 
-cdef object finish(Handle handle):
+cdef inline object finish(Handle handle):
     global completions_seen
-    cdef bint is_released = False
-    cdef size_t i
     completions_seen += 1
     handle.release_name()
     if not handle.accesses.empty():
         remove_accesses(&handle.accesses)
-    if not handle.request.on_gpu:
-        return result_of(handle)
+    return finish_on_gpu(handle) if handle.request.on_gpu else result_of(handle)
+
+
+cdef object finish_on_gpu(Handle handle):
+    cdef bint is_released = False
+    cdef size_t i
     try:
         if handle.request.done:
             is_released = order_results(&handle.request, handle.port.comm.gpus, handle.arrays, handle.on_gpu)

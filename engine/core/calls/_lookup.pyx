@@ -7,6 +7,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 cdef enum:
     IDLE_NAMES = 2048  # that may gather before they are swept away
     SLOT_BITS = 20  # enough for MAX_IN_FLIGHT
+    SLOT_MASK = (1 << SLOT_BITS) - 1
 
 
 @cython.final
@@ -51,19 +52,23 @@ cdef class Numbers:
         return self.slots[slot].number
 
     cdef object find(self, int64_t number):
-        cdef size_t slot = number & ((1 << SLOT_BITS) - 1)
-        if slot < self.slots.size() and self.slots[slot].number == number and self.slots[slot].handle:
-            return <object>self.slots[slot].handle
-        return None
+        cdef PyObject* handle = handle_of(self, number)
+        return None if handle == NULL else <object>handle
 
     cdef int remove(self, int64_t number) except -1:
         """Returns whether the number was in use."""
-        if self.find(number) is None:
+        cdef PyObject* handle = handle_of(self, number)
+        if handle == NULL:
             return False
-        cdef int slot = number & ((1 << SLOT_BITS) - 1)
-        cdef PyObject* handle = self.slots[slot].handle
+        cdef int slot = number & SLOT_MASK
         self.free.push_back(slot)
         self.slots[slot] = Numbered(0, NULL)
         self.in_use -= 1
         Py_XDECREF(handle)
         return True
+
+
+cdef inline PyObject* handle_of(Numbers self, int64_t number) noexcept:
+    cdef size_t slot = number & SLOT_MASK
+    cdef bint is_known = slot < self.slots.size() and self.slots[slot].number == number
+    return self.slots[slot].handle if is_known else NULL

@@ -192,7 +192,14 @@ cdef bint may_conflict(const Request* request) except -1:
     cdef Span span
     if classes_in_use == 0:
         return False
-    return not find_only_span(request, &span) or search(&span, NULL)
+    if not find_only_span(request, &span):
+        return True
+    cdef uint64_t classes = classes_against(&span)
+    while classes:
+        if meets_any(&span, &tables[trailing_zeros(classes)]):
+            return True
+        classes &= classes - 1
+    return False
 
 
 cdef list find_conflicts(const Request* request):
@@ -201,11 +208,15 @@ cdef list find_conflicts(const Request* request):
     NumPy lets go of the GIL while it compares two views, so that happens only after the search.
     """
     cdef vector[Candidate] candidates
+    cdef uint64_t classes
     cdef size_t i
     try:
         list_spans(request, scratch)
         for i in range(scratch.size()):
-            search(&scratch[0][i], &candidates)
+            classes = classes_against(&scratch[0][i])
+            while classes:
+                search(&scratch[0][i], &tables[trailing_zeros(classes)], &candidates)
+                classes &= classes - 1
         if candidates.empty():
             return None
         return [
@@ -218,31 +229,47 @@ cdef list find_conflicts(const Request* request):
             Py_XDECREF(candidates[i].owner)
 
 
-cdef inline bint search(const Span* span, vector[Candidate]* candidates) except -1:
-    """Whether the span meets any with which it could conflict. They are added to `candidates`, if given."""
-    cdef uint64_t classes = classes_in_use if span.is_written else classes_in_use >> LENGTHS << LENGTHS
-    cdef bint meets_any = False
-    while classes:
-        meets_any |= search_class(span, &tables[trailing_zeros(classes)], candidates)
-        classes &= classes - 1
-    return meets_any
+cdef inline uint64_t classes_against(const Span* span) noexcept:
+    """Those in use whose spans could conflict with this one, as bits."""
+    return classes_in_use if span.is_written else classes_in_use >> LENGTHS << LENGTHS
 
 
-cdef inline bint search_class(const Span* span, Table* table, vector[Candidate]* candidates) except -1:
-    cdef size_t first = max(span.start >> table.block_bits, 1) - 1, last = (span.end - 1) >> table.block_bits
-    cdef bint visits_all = last - first >= table.buckets.size(), meets_any = False
+cdef inline size_t first_block(const Span* span, const Table* table) noexcept:
+    """The first in which a span of the table could start, and still meet this one."""
+    return max(span.start >> table.block_bits, 1) - 1
+
+
+cdef inline bint meets(const Access* access, const Span* span) noexcept:
+    return access.start < span.end and span.start < access.end
+
+
+cdef inline bint meets_any(const Span* span, Table* table) noexcept:
+    """Also true for a span that is so long that `search` should go through the whole table."""
+    cdef size_t first = first_block(span, table), last = (span.end - 1) >> table.block_bits, block
     cdef Access* access
-    cdef size_t i
+    if last - first >= table.buckets.size():
+        return True
+    for block in range(first, last + 1):
+        access = bucket_of(table, block)[0]
+        while access != NULL:
+            if meets(access, span):
+                return True
+            access = access.next
+    return False
+
+
+cdef int search(const Span* span, Table* table, vector[Candidate]* candidates) except -1:
+    cdef size_t first = first_block(span, table), last = (span.end - 1) >> table.block_bits, i
+    cdef bint visits_all = last - first >= table.buckets.size()
+    cdef Access* access
     for i in range(table.buckets.size() if visits_all else last - first + 1):
         access = table.buckets[i] if visits_all else bucket_of(table, first + i)[0]
         while access != NULL:
-            if access.start < span.end and span.start < access.end:
-                meets_any = True
-                # Blocks may share a bucket.
-                if candidates != NULL and (visits_all or access.start >> table.block_bits == first + i):
-                    add_candidate(candidates, access, span)
+            # Blocks may share a bucket.
+            if meets(access, span) and (visits_all or access.start >> table.block_bits == first + i):
+                add_candidate(candidates, access, span)
             access = access.next
-    return meets_any
+    return 0
 
 
 cdef int add_candidate(vector[Candidate]* candidates, const Access* access, const Span* span) except -1:

@@ -6,10 +6,10 @@ its gradients. A call with the same signature passes the same checks, so only it
 
 from engine.backends._interface cimport Kind
 from engine.backends._views cimport View, set_strided
-from engine.core.calls._handles cimport recycle
+from engine.core.calls._handles cimport hold, recycle
 from engine.core.calls._lookup cimport Name, Names
-from engine.core.negotiation._signature cimport form_of, has_head, has_only_cpu_tensor
-from engine.core.tensors._layouts cimport Layout
+from engine.core.negotiation._signature cimport Shape, form_of, has_head, only_shape
+from engine.core.tensors._layouts cimport Layout, find_contiguous
 
 
 cdef void make_persistent(Handle handle) noexcept:
@@ -36,16 +36,30 @@ cdef Handle restart(Port port, Arrays arrays, const Head* head, array, str name)
 
 
 cdef inline bint take_array(Handle handle, array) except -1:
+    cdef Shape shape = only_shape(handle.request.signature)
+    cdef char* data = find_contiguous(handle.arrays, array, shape.dtype, shape.lengths, shape.ndim)
+    if data != NULL:
+        handle.request.tensors[0].input.data = data
+        hold(handle, array)
+    elif not describe_again(handle, array, shape):
+        return False
+    handle.output = array
+    return True
+
+
+cdef bint describe_again(Handle handle, array, Shape shape) except -1:
+    """Whether an array of any type is contiguous, writable and on the CPU, and has this shape."""
     cdef View* view = &handle.request.tensors[0].input
     cdef Layout layout
+    cdef int i
     try:
         handle.describe(array, True, &layout)
     except (TypeError, ValueError):
         return False  # making the new request raises it again, with the call's label
-    if layout.device_type or layout.read_only:
+    if layout.device_type or layout.read_only or layout.dtype != shape.dtype or layout.ndim != shape.ndim:
         return False
-    if not has_only_cpu_tensor(handle.request.signature, layout.dtype, layout.axes, layout.ndim):
-        return False
+    for i in range(shape.ndim):
+        if layout.axes[i].length != shape.lengths[i]:
+            return False
     set_strided(view, layout.data, view.itemsize, layout.axes, layout.ndim)
-    handle.output = array
     return view.axes.empty()

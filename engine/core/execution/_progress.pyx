@@ -127,31 +127,33 @@ cdef class Progress(CommunicatorTable):
 
     cdef int wait(self, Communicator comm, Request* request) except -1:
         """Return when the request is done or the engine has halted, or raise what a signal handler does."""
-        cdef int64_t idle_since = 0, overdue_at = 0
-        if is_over(self, request):
-            return 0
-        add[int](&self.callers, 1)
-        try:
-            while True:
-                try:
-                    with nogil:
-                        drive(self, request, self.caller_policy, &idle_since)
-                except Exception as error:
-                    crash(self, error)
-                if is_over(self, request):
-                    return 0
-                PyErr_CheckSignals()
-                if overdue_at == 0:
-                    self.waiters[get_native_id()] = <size_t>request
-                    overdue_at = monotonic_ns() + OVERDUE_NS - CHECK_NS
-                elif 0 < overdue_at <= monotonic_ns():
-                    overdue_at = -1
-                    report_overdue(self, comm, request)
-        finally:
-            add[int](&self.callers, -1)
-            hand_over(self)
-            if overdue_at:
-                self.waiters.pop(get_native_id(), None)
+        return 0 if is_over(self, request) else drive_until_over(self, comm, request)
+
+
+cdef int drive_until_over(Progress self, Communicator comm, Request* request) except -1:
+    cdef int64_t idle_since = 0, overdue_at = 0
+    add[int](&self.callers, 1)
+    try:
+        while True:
+            try:
+                with nogil:
+                    drive(self, request, self.caller_policy, &idle_since)
+            except Exception as error:
+                crash(self, error)
+            if is_over(self, request):
+                return 0
+            PyErr_CheckSignals()
+            if overdue_at == 0:
+                self.waiters[get_native_id()] = <size_t>request
+                overdue_at = monotonic_ns() + OVERDUE_NS - CHECK_NS
+            elif 0 < overdue_at <= monotonic_ns():
+                overdue_at = -1
+                report_overdue(self, comm, request)
+    finally:
+        add[int](&self.callers, -1)
+        hand_over(self)
+        if overdue_at:
+            self.waiters.pop(get_native_id(), None)
 
 
 cdef void hand_over(Progress self) noexcept nogil:

@@ -13,7 +13,7 @@ from engine.core.calls._request cimport Refusal, Submission
 from engine.core.negotiation._announcement cimport (
     CALL_SITE, DESCRIBE, JOINED, WAITING, Header, RecordHead, RecordType, lowest_bit,
 )
-from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS
+from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS, serial_of
 from engine.core.negotiation._payload cimport write_payload
 from engine.core.negotiation._planner cimport NOBODY, Plan, Step
 from engine.core.negotiation._signature cimport NAMED_FORMS, is_unnamed, sequence_of, set_any_sequence_key
@@ -107,9 +107,9 @@ cdef int admit(Announcer self, Request* request) except -1 nogil:
         self.by_sequence[sequence_of(request.key)] = request
         return 0
 
-    if request.serial == 0 or self.planner.cache.serial(request.slot) != request.serial:
+    if request.serial == 0 or serial_of(self.planner.cache, request.slot) != request.serial:
         request.slot = self.planner.cache.find(request.key)
-        request.serial = self.planner.cache.serial(request.slot)
+        request.serial = serial_of(self.planner.cache, request.slot)
     cdef int slot = request.slot
     if slot == NO_SLOT or self.planner.cache.entries[slot].signature.get().encoded != request.signature:
         return describe(self, request)
@@ -238,10 +238,10 @@ cdef int write_sequences(Announcer self, uint64_t* target) except -1 nogil:
     cdef size_t count = 0
     while sequence != self.by_sequence.end() and count < self.sequence_limit:
         request = deref(sequence).second
-        if request.slot == NO_SLOT or self.planner.cache.serial(request.slot) != request.serial:
+        if request.slot == NO_SLOT or serial_of(self.planner.cache, request.slot) != request.serial:
             set_any_sequence_key(&self.scratch_key, request.signature)
             request.slot = self.planner.cache.find(self.scratch_key)
-            request.serial = self.planner.cache.serial(request.slot)
+            request.serial = serial_of(self.planner.cache, request.slot)
         if request.slot == NO_SLOT or self.planner.submissions.count(request.key):
             describe(self, request)
             sequence = self.by_sequence.erase(sequence)

@@ -29,7 +29,11 @@ cdef class ResponseCache:
     cdef uint64_t insertions
 
     cdef int find(self, const string& key) noexcept nogil
-    cdef uint64_t serial(self, int slot) noexcept nogil
     cdef void touch(self, int slot) noexcept nogil
     cdef int insert(self, const string& key, SignaturePtr signature, vector[int]* dropped) except -1 nogil
     cdef int drop(self, int slot, vector[int]* dropped) except -1 nogil
+
+
+cdef inline uint64_t serial_of(ResponseCache cache, int slot) noexcept nogil:
+    """Identifies what the slot holds; 0 for nothing."""
+    return cache.entries[slot].serial if <size_t>slot < cache.entries.size() else 0

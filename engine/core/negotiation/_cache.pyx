@@ -40,10 +40,6 @@ cdef class ResponseCache:
         cdef unordered_map[string, int].iterator found = self.index.find(key)
         return NO_SLOT if found == self.index.end() else deref(found).second
 
-    cdef uint64_t serial(self, int slot) noexcept nogil:
-        """Identifies what the slot holds; 0 for nothing."""
-        return self.entries[slot].serial if <size_t>slot < self.entries.size() else 0
-
     cdef void touch(self, int slot) noexcept nogil:
         if slot != self.newest:
             unlink(self, slot)

@@ -11,7 +11,7 @@ from libcpp.algorithm cimport sort
 from engine.core.negotiation._announcement cimport (
     CALL_SITE, DESCRIBE, JOINED, WAITING, RecordHead, lowest_bit, parse_announcement,
 )
-from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS
+from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS, serial_of
 from engine.core.negotiation._signature cimport (
     NAMED_FORMS, Signature, decode, goes_on_despite_joins, is_unnamed, remove_layouts, set_any_sequence_key,
     set_sequence_key,
@@ -66,7 +66,7 @@ cdef inline int only_common_slot(Planner self) noexcept nogil:
     if self.joined or word == 0 or word & (word - 1) or first.header.first_word >= 1 << (SLOT_BITS - 6):
         return NO_SLOT
     cdef int slot = first.header.first_word * 64 + lowest_bit(word)
-    return slot if self.cache.serial(slot) else NO_SLOT
+    return slot if serial_of(self.cache, slot) else NO_SLOT
 
 
 cdef inline int plan_only_hit(Planner self, int slot) except -1 nogil:
@@ -275,7 +275,7 @@ cdef int plan_named_hits(Planner self) except -1 nogil:
         while word:
             slot = at * 64 + lowest_bit(word)
             word &= word - 1
-            if self.cache.serial(slot):
+            if serial_of(self.cache, slot):
                 add_hit(self, slot).slot = slot
     return 0
 
@@ -313,7 +313,7 @@ cdef int plan_unnamed_hits(Planner self) except -1 nogil:
             set_sequence_key(&key, sequence)
             if contested:
                 self.plan.contested.push_back(sequence)
-            elif self.cache.serial(slot) and not self.submissions.count(key):
+            elif serial_of(self.cache, slot) and not self.submissions.count(key):
                 add_hit(self, slot).key = key
     return 0
 

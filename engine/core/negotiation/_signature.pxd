@@ -62,6 +62,12 @@ cdef struct Extent:
     int64_t row_bytes
 
 
+cdef struct Shape:
+    DType dtype
+    int ndim
+    const int64_t* lengths
+
+
 cdef cppclass Signature:
     # The head, and then int64s for each tensor: its layout with its dtype and device index, its owner with
     # its ndim, and its dimensions. The ranks need not agree on the layouts.
@@ -102,18 +108,10 @@ cdef inline bint has_head(const string& signature, const Head* head) noexcept no
     return memcmp(signature.c_str(), head, sizeof(Head)) == 0
 
 
-cdef inline bint has_only_cpu_tensor(
-    const string& signature, DType dtype, const Axis* axes, int ndim
-) noexcept nogil:
-    """Whether its one tensor has this dtype and these lengths, and has neither a layout nor an owner."""
+cdef inline Shape only_shape(const string& signature) noexcept nogil:
+    """Its one tensor must be on the CPU, and have neither a layout nor an owner."""
     cdef const int64_t* words = <const int64_t*>(signature.c_str() + sizeof(Head))
-    cdef int i
-    if signature.size() != sizeof(Head) + (2 + ndim) * sizeof(int64_t):
-        return False
-    for i in range(ndim):
-        if words[2 + i] != axes[i].length:
-            return False
-    return words[0] == <int>dtype * DEVICE_INDICES and words[1] == ndim
+    return Shape(<DType>(<uint32_t>words[0] // <uint32_t>DEVICE_INDICES), words[1], words + 2)
 
 
 cdef inline bint goes_on_despite_joins(Head head) noexcept nogil:

@@ -132,6 +132,8 @@ class Session(Context):
     def _enter(self, process_set: ProcessSet, label: str, number: int) -> None:
         if self.rank in process_set.ranks:
             process_set._port = self.open_port(list(process_set.ranks), label)
+        if process_set is global_process_set:
+            _calls.set_global_port(process_set, process_set._port)
         process_set.process_set_id = number
         process_set._global_rank = self.rank
         self.sets[process_set.process_set_id] = process_set
@@ -142,7 +144,9 @@ class Session(Context):
         _set_registry.withdraw(process_set)
         self.sets = {number: each for number, each in self.sets.items() if each is not process_set}
         process_set._port = process_set._global_rank = None
-        if process_set is not global_process_set:
+        if process_set is global_process_set:
+            _calls.set_global_port(process_set, None)
+        else:
             process_set.process_set_id = None
 
     def _unregister_all(self) -> None:

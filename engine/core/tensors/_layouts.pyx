@@ -3,10 +3,10 @@
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 from cpython.exc cimport PyErr_Clear
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cpython.object cimport Py_TYPE, PyObject, PyObject_CallObject
+from cpython.object cimport PyObject, PyObject_CallObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New, PyTuple_SET_ITEM
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdlib cimport llabs
 from libc.string cimport strchr, strcmp
 
@@ -19,6 +19,7 @@ from engine.core.tensors._dlpack cimport (
     DL_FLOAT8, DL_INT, DL_READ_ONLY, DL_ROCM, DL_ROCM_HOST, DL_UINT, DLTensor, DLVersionedTensor,
 )
 from engine.core.tensors._memory cimport as_buffer, import_memory
+from engine.core.tensors._methods cimport call_method, function_of
 
 import sys
 
@@ -52,8 +53,8 @@ cdef class Arrays:
             table = <DLExchangeTable*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
         self.table = table if table != NULL and table.major == 1 and table.describe != NULL else NULL
         self.plain_types = () if self.table == NULL else plain_types
-        self.is_negated = is_negated
-        self.owner = owner
+        self.is_negated, self.is_negated_in_c = is_negated, function_of(is_negated, plain_types)
+        self.owner, self.owner_in_c = owner, function_of(owner, plain_types)
         self.buffer_type = buffer_type
         self.new_empty = new_empty
 
@@ -100,13 +101,10 @@ cdef class Arrays:
         cdef DLTensor tensor
         layout.read_only = False
         layout.device_type = 0
-        if self.is_plain(array):
-            if self.table.describe(<PyObject*>array, &tensor):
-                PyErr_Clear()  # `export` has better words for it
-            elif is_reachable(tensor.device_type) and tensor.code != DL_COMPLEX:
-                if self.is_negated is None or not self.is_negated(array):
-                    read_dlpack(&tensor, layout)
-                    return array
+        if is_plain(self, array):
+            if describe_plain(self, array, &tensor):
+                read_dlpack(&tensor, layout)
+                return array
         elif type(array) is self.buffer_type:
             try:
                 read_unpinned(array, layout)
@@ -115,29 +113,51 @@ cdef class Arrays:
                 pass
         return read_exported(self.export(array, in_place), layout)
 
-    cdef bint is_plain(self, object array) noexcept:
-        cdef tuple types = self.plain_types
-        cdef Py_ssize_t i
-        for i in range(PyTuple_GET_SIZE(types)):
-            if PyTuple_GET_ITEM(types, i) == <PyObject*>Py_TYPE(array):
-                return True
-        return False
-
     cdef object make(self, object like, DType dtype, tuple shape):
         """`empty`, with no Python code where that can be."""
-        if shape and self.new_empty is not None and self.is_plain(like):
+        if shape and self.new_empty is not None and is_plain(self, like):
             return PyObject_CallObject(self.new_empty, (like,) + shape)
         return self.empty(like, dtype_names[<int>dtype], shape)
 
     cdef object take(self, char* data, int64_t bytes, object like, DType dtype, tuple shape):
         """`adopt` for memory from `allocate`, which is freed even if this fails."""
         cdef DLTensor given
-        if self.is_plain(like) and self.table.import_managed != NULL:
+        if is_plain(self, like) and self.table.import_managed != NULL:
             if self.table.describe(<PyObject*>like, &given):
                 PyErr_Clear()
             elif dtype_of(given.code, given.bits) == <int>dtype:
                 return import_memory(self.table, data, given.code, given.bits, shape)
         return self.adopt(as_buffer(data, bytes), like, dtype_names[<int>dtype], shape)
+
+
+cdef inline bint describe_plain(Arrays arrays, object array, DLTensor* tensor) except -1:
+    """Returns False if the array needs `export`."""
+    if arrays.table.describe(<PyObject*>array, tensor):
+        PyErr_Clear()  # `export` has better words for it
+        return False
+    if not is_reachable(tensor.device_type) or tensor.code == DL_COMPLEX:
+        return False
+    return arrays.is_negated is None or not call_method(arrays.is_negated, arrays.is_negated_in_c, array)
+
+
+cdef char* find_contiguous(
+    Arrays arrays, object array, DType dtype, const int64_t* lengths, int ndim
+) except? NULL:
+    """The address of a plain, contiguous array of the CPU that has this dtype and shape; else NULL."""
+    cdef DLTensor tensor
+    cdef int64_t count = 1
+    cdef int i
+    if not is_plain(arrays, array) or not describe_plain(arrays, array, &tensor):
+        return NULL
+    if tensor.device_type != DL_CPU or tensor.data == NULL or tensor.ndim != ndim:
+        return NULL
+    if tensor.lanes != 1 or dtype_of(tensor.code, tensor.bits) != <int>dtype:
+        return NULL
+    for i in range(ndim - 1, -1, -1):
+        if tensor.shape[i] != lengths[i] or tensor.strides and tensor.strides[i] != count and lengths[i] != 1:
+            return NULL
+        count *= lengths[i]
+    return tensor.data + tensor.byte_offset if count else NULL
 
 
 cdef int read_unpinned(object array, Layout* layout) except -1:
@@ -175,7 +195,7 @@ cdef int read_capsule(object capsule, Layout* layout) except -1:
     return read_dlpack(&versioned.tensor, layout)
 
 
-cdef int dtype_of(int code, int bits) noexcept:
+cdef inline int dtype_of(int code, int bits) noexcept:
     """-1 if there is none."""
     if (code == DL_INT or code == DL_UINT) and bits in (8, 16, 32, 64):
         return <int>INT8 + 2 * (0 if bits == 8 else 1 if bits == 16 else 2 if bits == 32 else 3) + code
