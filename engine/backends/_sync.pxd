@@ -11,6 +11,7 @@ cdef extern from "engine/backends/sync.hpp" namespace "engine" nogil:
 
     void cpu_relax()
     void prefetch_for_write(const void* at)
+    void prefetch_range(const void* start, size_t bytes)
     int64_t monotonic_ns()
     int64_t coarse_ns()
     int64_t wall_ns()

@@ -43,6 +43,14 @@ inline void prefetch_for_write(const void* at) {
 #endif
 }
 
+// For writing. The range need not be valid memory.
+inline void prefetch_range(const void* start, size_t bytes) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(start);
+#pragma GCC unroll 8
+  for (size_t at = 0; at < bytes - 1; at += 64) prefetch_for_write(reinterpret_cast<void*>(first + at));
+  prefetch_for_write(reinterpret_cast<void*>(first + bytes - 1));
+}
+
 inline int64_t clock_ns(clockid_t clock) {
   timespec now;
   clock_gettime(clock, &now);

@@ -21,4 +21,3 @@ cpdef allgather(Arrays arrays, int flags, tensors, name, process_set)
 cpdef alltoall(Arrays arrays, int flags, tensors, name, process_set, splits)
 cpdef broadcast(Arrays arrays, int flags, tensors, name, process_set, root_rank)
 cpdef int checked_root(root_rank, process_set) except -1
-cpdef Port port_of(process_set)

@@ -13,12 +13,16 @@ cdef class Name:
     cdef bint is_swept  # out of its `Names`
     cdef int slot  # where it was last cached
     cdef uint64_t serial
+    cdef str text  # the very string by which it was last found, or None once it is swept
+    cdef Name next  # the one that was found after it, or None
 
 
 cdef class Names:
     cdef dict entries
     cdef Py_ssize_t sweep_at
+    cdef Name latest  # that was found
 
+    cdef Name find(self, str name)
     cdef Name entry(self, object name)
 
 

@@ -17,10 +17,27 @@ cdef class Name:
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Names:
     def __cinit__(self):
         self.entries = {}
         self.sweep_at = IDLE_NAMES
+        self.latest = Name.__new__(Name)
+
+    def __dealloc__(self):
+        for entry in self.entries.values():
+            sweep(<Name>entry)
+
+    cdef Name find(self, str name):
+        """The name's entry, or None. A loop gives its names in one order, so the next one is tried first."""
+        cdef Name found = self.latest.next
+        if found is None or found.text is not name:
+            found = <Name>self.entries.get(name)
+            if found is None:
+                return None
+            found.text, self.latest.next = name, found
+        self.latest = found
+        return found
 
     cdef Name entry(self, object name):
         found = self.entries.get(name)
@@ -29,10 +46,16 @@ cdef class Names:
                 self.sweep_at += 1 << 30  # a finalizer or another thread may come here meanwhile
                 for key in list(self.entries):
                     if (<Name>self.entries[key]).holder is None:
-                        (<Name>self.entries.pop(key)).is_swept = True
+                        sweep(<Name>self.entries.pop(key))
                 self.sweep_at = 2 * len(self.entries) + IDLE_NAMES
             found = self.entries.setdefault(name, Name.__new__(Name))
         return <Name>found
+
+
+cdef void sweep(Name entry) noexcept:
+    """The garbage collector does not see names, so the cycles that `next` makes are broken here."""
+    entry.is_swept = True
+    entry.text = entry.next = None
 
 
 @cython.final

@@ -84,6 +84,7 @@ cdef cppclass Request(RequestState):
     vector[Tensor] tensors
     # If set, this is called once the request is done or the engine has halted, with no lock held.
     void (*on_over)(Request*) noexcept nogil
+    uint64_t matched  # the serial of a cache entry that is known to have its signature, or 0
     Request* next  # in the inbox
     shared_ptr[Refusal] refusal
 
@@ -100,4 +101,5 @@ cdef inline void clear_request(Request* request) noexcept nogil:
     request.tensors.clear()
     request.on_over = NULL
     request.next = NULL
+    request.matched = 0
     request.refusal.reset()

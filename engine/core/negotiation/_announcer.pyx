@@ -111,8 +111,12 @@ cdef int admit(Announcer self, Request* request) except -1 nogil:
         request.slot = self.planner.cache.find(request.key)
         request.serial = serial_of(self.planner.cache, request.slot)
     cdef int slot = request.slot
-    if slot == NO_SLOT or self.planner.cache.entries[slot].signature.get().encoded != request.signature:
+    if slot == NO_SLOT:
         return describe(self, request)
+    if request.matched != request.serial:
+        if self.planner.cache.entries[slot].signature.get().encoded != request.signature:
+            return describe(self, request)
+        request.matched = request.serial
     cdef uint32_t word = slot // 64
     if word >= self.bits.size():
         self.bits.resize(word + 1)
