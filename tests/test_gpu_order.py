@@ -61,6 +61,23 @@ def test_any_order_of_calls_gives_one_order_of_launches(job):
         orders = [[length for length in each if length != ready[0]] for each in orders]
 
 
+def test_new_sets_start_while_the_only_other_one_launches():
+    """One rank may still have a single communicator when its peer has proposed a launch on the second."""
+    with GpuJob(3, ENGINE_CHUNK_BYTES=1 << 16, each=lambda rank: {"ENGINE_HOST_ID": rank}) as job:
+
+        @job.run
+        def _(rank, size):
+            for turn in range(80):
+                new = engine.add_process_set([0, 1 + turn % 2])
+                if new.included():
+                    first = engine.allreduce_async(arrays.full(3, 1), op=engine.Sum, process_set=new)
+                for _ in range(8):
+                    assert engine.allreduce(arrays.full(3, 1), op=engine.Sum).get().tolist() == [3] * 3
+                if new.included():
+                    assert engine.synchronize(first).get().tolist() == [2] * 3
+                engine.remove_process_set(new)
+
+
 def test_a_set_that_waits_for_a_late_rank_holds_up_no_other(job):
     @job.run
     def _(rank, size):

@@ -20,6 +20,6 @@ cdef inline bint precedes(Timestamp a, Timestamp b) noexcept nogil:
 cdef int64_t tick() noexcept nogil
 cdef void count_communicators(int change) noexcept nogil
 cdef bint propose(Launch* launch, int64_t submitted_at, bint is_first_use) noexcept nogil
-cdef void agree(Launch* launch, Timestamp greatest) noexcept nogil
+cdef void agree(Launch* launch, Timestamp greatest, bint all_alone) noexcept nogil
 cdef bint is_next(Launch* launch) noexcept nogil
 cdef void dequeue(Launch* launch) noexcept nogil

@@ -79,10 +79,14 @@ cdef bint propose(Launch* launch, int64_t submitted_at, bint is_first_use) noexc
     return launch.is_queued
 
 
-cdef void agree(Launch* launch, Timestamp greatest) noexcept nogil:
+cdef void agree(Launch* launch, Timestamp greatest, bint all_alone) noexcept nogil:
+    """Unless all ranks have promised that nothing can overtake the launch, this rank takes that back.
+
+    A peer may now wait for an earlier launch of a new communicator, which needs this rank's proposal.
+    """
     global clock
     lock.lock()
-    launch.timestamp = greatest
+    launch.timestamp, launch.is_alone = greatest, all_alone
     clock = max(clock, greatest.time)
     lock.unlock()
 

@@ -30,7 +30,7 @@ cdef class LaunchSequencer:
             greatest = proposal.timestamp if precedes(greatest, proposal.timestamp) else greatest
             all_alone &= proposal.is_alone
             vetoes |= proposal.vetoes
-        agree(&self.launch, greatest)
+        agree(&self.launch, greatest, all_alone)
         # Yield once, so that an earlier call of another set that is now ready can go first.
         if not all_alone:
             self.staging.moved = True
