@@ -19,11 +19,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 
 import engine
 from support.backends import job_on
 from support.namespaces import Hosts
+from support.programs import eventually
 from support.ranks import Job
 
 ONES = np.ones(3)
@@ -137,6 +139,31 @@ def test_a_busy_rank_gets_a_warning_and_no_error():
 
     limits = {"ENGINE_PEER_TIMEOUT": 2, "ENGINE_DEADLOCK_TIMEOUT": 1, "HOROVOD_STALL_CHECK_TIME_SECONDS": 1.5}
     on_each(EVERYWHERE, scenario, **limits)
+
+
+@pytest.mark.slow
+def test_an_operation_that_does_not_finish_gets_a_warning_and_no_error():
+    """Rank 2 is stopped once it has announced its request, so the others start the operation without it."""
+
+    def check(rank, size):
+        messages, array = listen(), np.ones(1 << 20, np.float32)
+        stopped = engine.allgather_object(os.getpid())[2]
+        if rank < 2:
+            eventually(lambda: psutil.Process(stopped).status() == psutil.STATUS_STOPPED)
+        if rank == 0:
+            threading.Timer(3, os.kill, [stopped, signal.SIGCONT]).start()
+        handle = engine.allreduce_async_(array, name="large", op=engine.Sum)
+        if rank == 2:
+            time.sleep(0.5)
+            os.kill(stopped, signal.SIGSTOP)
+        assert set(engine.synchronize(handle)) == {size}
+        return messages
+
+    with Job(3, ENGINE_STALL_CHECK_TIME_SECONDS=1.5) as job:
+        first, *others = job.run(check)
+    words = r"allreduce 'large' of float32 \(1048576,\) has been running for \d+ s on rank 0 and rank 1; all"
+    assert first and all(re.search(words, message) for message in first), first
+    assert others == [[], []]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from engine.core.execution._progress import Progress
 from engine.core.monitoring._blocking import Blocking
 from engine.core.monitoring._counters import Counters
 from engine.core.monitoring._failure_reports import FailureReports
-from engine.core.monitoring._stalls import Deadlock, Lateness
+from engine.core.monitoring._stalls import Deadlock, Lateness, SlowOperations
 from engine.core.monitoring._status_records import StatusRecord, details, shortened, write_record
 from engine.core.monitoring._tracer import Tracer
 from engine.core.monitoring._waits import Wait, list_waits
@@ -47,6 +47,7 @@ class Monitor:
         halt = functools.partial(progress.report, FailureKind.STALLED)
         self.lateness = Lateness(status_table, rank, settings, halt)
         self._deadlock = Deadlock(status_table, rank, settings, halt)
+        self._slow_operations = SlowOperations(status_table, rank, settings)
         self._blocking = Blocking(self.counters)
         self._failures = FailureReports(progress, status_table, rank, settings, self.tracer, on_peer_failure)
         self._other_waits: dict[int, Wait] = {}  # by thread
@@ -124,4 +125,5 @@ class Monitor:
             self._published = news
         if checks:
             self.lateness.look(now, waits, seconds, self._heard_at)
+            self._slow_operations.look(now, waits)
             self._deadlock.look(now)

@@ -1,13 +1,13 @@
-"""Finding requests that other ranks are late for, and ranks that all wait for each other.
+"""Finding requests that other ranks are late for or that never finish, and ranks that wait for each other.
 
-Neither class reads a clock: `now` is in seconds, and stands still while the job is suspended.
+No class here reads a clock: `now` is in seconds, and stands still while the job is suspended.
 """
 
 import math
 import zlib
 from collections.abc import Callable, Sequence
 
-from engine._errors import log
+from engine._errors import list_ranks, log
 from engine._settings import Settings
 from engine.backends._status_table import StatusTable
 from engine.core.monitoring._status_records import JobStatus, StatusRecord, read_record, read_records
@@ -62,11 +62,42 @@ class Lateness:
     def _warn(self, oldest: Wait) -> None:
         """Log the warning, unless a lower rank is about to log the same."""
         records = read_records(self._status_table)
-        if not any(
-            oldest.token in record.get("tokens", ())[: record.get("overdue", 0)]
-            for record in records[: self._rank]
-        ):
+        if not _overdue_on(records[: self._rank], oldest):
             log(f"some ranks are late, and may be busy or waiting elsewhere:{JobStatus(records).report()}")
+
+
+class SlowOperations:
+    """Warns of a request that all its ranks have submitted, and that does not finish."""
+
+    def __init__(self, status_table: StatusTable, rank: int, settings: Settings) -> None:
+        self._status_table, self._rank = status_table, rank
+        self._warn_after = settings.stall_check_time_seconds
+        self._running_since: dict[tuple[int, int], float] = {}  # by token and time of submission
+        self._warned_at = -math.inf
+
+    def look(self, now: float, waits: Sequence[Wait]) -> None:
+        running = {(wait.token, wait.since): wait for wait in waits if wait.is_running}
+        self._running_since = {key: self._running_since.get(key, now) for key in running}
+        if not running:
+            return
+        key, since = min(self._running_since.items(), key=lambda pair: pair[1])
+        if now - max(since, self._warned_at) < max(self._warn_after, _ANSWER_SECONDS):
+            return
+        self._warned_at = now
+        ranks = sorted({self._rank, *_overdue_on(read_records(self._status_table), running[key])})
+        if ranks[0] == self._rank:
+            log(
+                f"{running[key].what} has been running for {now - since:.0f} s on {list_ranks(ranks)}; "
+                "all its ranks have submitted it, so a rank, a link or a GPU is slow or stuck"
+            )
+
+
+def _overdue_on(records: Sequence[StatusRecord], wait: Wait) -> list[int]:
+    return [
+        rank
+        for rank, record in enumerate(records)
+        if wait.token in record.get("tokens", ())[: record.get("overdue", 0)]
+    ]
 
 
 class Deadlock:
