@@ -5,6 +5,7 @@ import pytest
 from support.ranks import Job
 from support.requirements import Unavailable, record, require
 from support.slow_links import move_to_hosts
+from support.zygote import importing
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -28,6 +29,12 @@ def pair():
 def trio():
     with Job(3) as job:
         yield job
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

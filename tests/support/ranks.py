@@ -1,17 +1,20 @@
 """Real processes that run a test's function as the ranks of one job."""
 
 import ctypes
+import faulthandler
 import functools
 import gc
+import itertools
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 
@@ -24,6 +27,7 @@ TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 GONE = "gone"  # the result of a rank whose process has ended
+_SHOW_STACKS = signal.SIGRTMAX
 VENV = ROOT / ".venv"
 MPI_LIBRARIES = {  # a Python whose mpi4py uses it, and its launcher
     "openmpi": (
@@ -120,9 +124,17 @@ class Job:
                     deadline = min(deadline, time.monotonic() + 3)
         ordered = [outcomes.get(pipe, (False, "still running")) for pipe in self._pipes]
         if failures := [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(ordered) if not ok]:
+            if len(outcomes) < self.size and not self._mpi:
+                self._show_stacks(rank for rank, pipe in enumerate(self._pipes) if pipe not in outcomes)
             self.__exit__()
             raise AssertionError("\n".join(failures))
         return [value for _, value in ordered]
+
+    def _show_stacks(self, ranks):
+        for rank in ranks:
+            print(f"rank {rank} is still running:", file=sys.stderr, flush=True)
+            os.kill(self.processes[rank].pid, _SHOW_STACKS)
+            time.sleep(0.2)
 
     def _spawn(self, frameworks):
         self.secret = secrets.token_hex(16)
@@ -191,17 +203,20 @@ def serve(path, init):
         )
         for name in ("RANK", "SIZE")
     )
+    faulthandler.register(_SHOW_STACKS)
     pipe = Client(path)
     pipe.send(rank)
     if init == "1":
         engine.init()
-    while True:
+    for count in itertools.count():
         try:
             message = pipe.recv_bytes()
         except (EOFError, ConnectionError):
             return
         try:
-            outcome = True, cloudpickle.loads(message)(rank, size)
+            with nullcontext() if count else zygote.importing():  # the first function brings its frameworks
+                function = cloudpickle.loads(message)
+            outcome = True, function(rank, size)
         except SystemExit:
             raise
         except BaseException:

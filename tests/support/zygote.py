@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import os
@@ -35,6 +36,17 @@ class Forked:
     def wait(self):
         select.select([self._descriptor], [], [])
         os.close(self._descriptor)
+
+
+@contextlib.contextmanager
+def importing():
+    """Keep the garbage collector from what is imported here. It would take a tenth of the tests' time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def fork(arguments, environment, modules, number):
@@ -84,8 +96,9 @@ def _serve():
 
 
 if __name__ == "__main__":
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
-    from support.ranks import serve
+    with importing():
+        for module in sys.argv[1:]:
+            importlib.import_module(module)
+        from support.ranks import serve
 
     serve(*_serve())
