@@ -108,6 +108,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(backend):
         if rank == 0:
             return assert_lost(1, "rank 1 has died", engine.barrier)
         if os.fork() == 0:
+            gc.unfreeze()
             (pipe,) = (each for each in gc.get_objects() if type(each) is Connection)
             pipe.close()  # the test's own
             time.sleep(15)

@@ -46,6 +46,7 @@ def importing():
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(700)  # ci/setup has raised it, but finalizers should run at any moment in the tests
         gc.enable()
 
 
