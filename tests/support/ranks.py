@@ -124,7 +124,7 @@ class Job:
                     deadline = min(deadline, time.monotonic() + 3)
         ordered = [outcomes.get(pipe, (False, "still running")) for pipe in self._pipes]
         if failures := [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(ordered) if not ok]:
-            if len(outcomes) < self.size and not self._mpi:
+            if not self._mpi:
                 self._show_stacks(rank for rank, pipe in enumerate(self._pipes) if pipe not in outcomes)
             self.__exit__()
             raise AssertionError("\n".join(failures))
