@@ -33,7 +33,9 @@ set(call_options -fno-plt $<$<BOOL:${HAS_MEMSET_STRATEGY}>:${memset_strategy}>)
 # Cython finds a module's declarations by the name under which it is installed.
 set(declarations "${PROJECT_BINARY_DIR}/declarations")
 file(MAKE_DIRECTORY "${declarations}/engine")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/adapters/tensorflow" "${declarations}/engine/tensorflow" SYMBOLIC)
+foreach(adapter IN ITEMS tensorflow torch)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/adapters/${adapter}" "${declarations}/engine/${adapter}" SYMBOLIC)
+endforeach()
 
 # Parsing these headers would be half the time that a module takes to compile.
 set(empty_source "${PROJECT_BINARY_DIR}/headers.cpp")

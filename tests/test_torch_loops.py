@@ -131,6 +131,42 @@ def test_sparse_gradients_when_ranks_join(trio):
         assert_equal_models(pair[0], pair[2])
 
 
+@pytest.mark.parametrize("shard_state", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_compiled_function_that_calls_backward(pair, shard_state):
+    """The compiler then sees the Python code that hooks call, with tensors of many shapes."""
+
+    @pair.run
+    def _(rank, size):
+        torch.manual_seed(0)
+        made = twins(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 1)).double(), shard_state=shard_state)
+        batches = torch.randn(3, size, 5, 4, dtype=torch.float64)
+        buffer = torch.zeros(100, dtype=torch.float64)
+        for start, each in zip(range(0, 100, 25), made[0].parameters(), strict=True):
+            each.grad = buffer[start : start + each.numel()].view_as(each)
+
+        def step(model, optimizer, batch):
+            optimizer.zero_grad(set_to_none=False)
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        compiled = torch.compile(step, backend="eager")
+        for batch in batches:
+            compiled(*made[:2], batch[rank])
+            step(*made[2:], batch)
+        assert_equal_models(made[0], made[2])
+
+
+@pytest.mark.extended
+def test_compiled_autograd_is_refused(pair):
+    @pair.run
+    def _(rank, size):
+        model, _optimizer, *_ = twins(nn.Linear(4, 1))
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            backward = torch.compile(lambda: model(torch.ones(4)).sum().backward(), backend="eager")
+            with pytest.raises(RuntimeError, match="does not work with compiled autograd"):
+                backward()
+
+
 def test_a_compiled_model_with_batch_norm(pair):
     @pair.run
     def _(rank, size):

@@ -6,6 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from engine.torch._autograd import collectives
+from engine.torch._compiler import not_compiled
 from engine.torch._tensors import TENSORS
 from engine.training import adapter
 from engine.training.adapter import ProcessSet, Sum, calls, global_process_set
@@ -42,7 +43,7 @@ class SyncBatchNorm(_BatchNorm):
         return super().forward(input)
 
     # Unlike torch.compiler.disable, this does not import the compiler.
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @not_compiled
     def _normalize_together(self, input: torch.Tensor) -> Any:
         process_set = (
             global_process_set if self._ranks is None else adapter.registered_process_set(self._ranks)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn.parameter import is_lazy
 
+from engine.torch._compiler import not_compiled
 from engine.training.adapter import ReplicaCheck
 
 _COLUMNS = 4093  # odd, so that changing every sign of a row changes its sum
@@ -30,7 +31,7 @@ def checksums(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([*sums, data[length:]])
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@not_compiled
 def compare(check: ReplicaCheck, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Compare the parameters' checksums across ranks, except in a CUDA graph capture.
 

@@ -5,11 +5,14 @@ from within the first, and those belong to its pass. PyTorch has no public way t
 functions that its own DistributedDataParallel and FSDP use.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from engine.torch._compiler import is_in_compiled_autograd, not_compiled
 
 current_task: Callable[[], int] = torch._C._current_graph_task_id
 NO_TASK = -1
@@ -20,26 +23,34 @@ def call_at_end(method: Callable[[], None]) -> None:
 
     It is not called if the pass fails.
     """
+    if is_in_compiled_autograd():
+        raise RuntimeError(
+            "DistributedOptimizer does not work with compiled autograd, which does not say when a backward "
+            "pass ends; leave torch._dynamo.config.compiled_autograd off"
+        )
     if current_task() != NO_TASK:
         _after_task(weakref.WeakMethod(method))
 
 
 def _after_task(reference: "weakref.WeakMethod[Callable[[], None]]") -> None:
-    def task_is_over() -> None:
-        node: Any = torch._C._current_autograd_node()
-        if node is None:
-            if (method := reference()) is not None:
-                method()
-            return
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_task_is_over, reference))
 
-        # This task is nested in a node of an outer task. A callback can be queued only on the current task,
-        # so queue it again from a pre-hook of the next node, which runs in the outer task.
-        def in_outer_task(_: object) -> None:
-            for hook in hooks:
-                hook.remove()
-            _after_task(reference)
 
-        following = [each for each, _ in node.next_functions if each is not None]
-        hooks = [each.register_prehook(in_outer_task) for each in following[:1]]
+@not_compiled
+def _task_is_over(reference: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    node: Any = torch._C._current_autograd_node()
+    if node is None:
+        if (method := reference()) is not None:
+            method()
+        return
 
-    torch.autograd.Variable._execution_engine.queue_callback(task_is_over)
+    # This task is nested in a node of an outer task. A callback can be queued only on the current task,
+    # so queue it again from a pre-hook of the next node, which runs in the outer task.
+    @not_compiled
+    def in_outer_task(_: object) -> None:
+        for hook in hooks:
+            hook.remove()
+        _after_task(reference)
+
+    following = [each for each, _ in node.next_functions if each is not None]
+    hooks = [each.register_prehook(in_outer_task) for each in following[:1]]

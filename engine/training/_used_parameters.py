@@ -33,7 +33,7 @@ class UsedParameterMap:
 
     def __init__(self, *sections: Sequence[int], compares: bool = False) -> None:
         self._ends = list(itertools.accumulate(map(len, sections), initial=0))
-        own = numpy.array([*itertools.chain(*sections)], numpy.int32 if compares else numpy.uint8)
+        own = numpy.fromiter(itertools.chain(*sections), numpy.int32 if compares else numpy.uint8)
         self.entries = numpy.concatenate([own, LARGEST_ENTRY - own]) if compares else own
 
     def reduce(self, name: str, process_set: ProcessSet) -> Any:

@@ -27,3 +27,6 @@ from engine.core.tensors._memory cimport deallocate
 
 # Asking for a process set's size, or this rank's place in it, without the GIL.
 from engine.core.calls._set_registry cimport ask
+
+# Gradients that arrive one by one. A subclass of `Gradients` gives the tracker a `Transfer` for each.
+from engine.training._gradient_tracker cimport Gradients, GradientTracker, Transfer

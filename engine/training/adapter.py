@@ -62,11 +62,11 @@ from engine.training._reducer import Entry as Entry
 from engine.training._reducer import Reducer as Reducer
 from engine.training._reducer import graph_disagreements as graph_disagreements
 
-# Gradients that arrive one by one during the backward pass, and are sent while it goes on.
+# Gradients that arrive one by one during the backward pass, and are sent while it goes on. The code that
+# feeds the tracker is compiled, and takes the rest from `adapter.pxd`.
 from engine.core.session._ranks import overlaps_on_cpu as overlaps_on_cpu
 from engine.training._gradient_tracker import GradientTracker as GradientTracker
 from engine.training._gradient_tracker import Outcome as Outcome
-from engine.training._gradient_tracker import Transfer as Transfer
 
 # The parts of a step that both of those share with any other design.
 from engine.training._adasum import VariableAccess as VariableAccess

@@ -1,25 +1,18 @@
 """Reducing gradients to their owners, and giving every rank the owners' gradients or new weights."""
 
 import weakref
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from engine.torch._aliasing import fills_its_storage
 from engine.torch._autograd import collectives
+from engine.torch._compiler import not_compiled
 from engine.torch._parameters import ParameterRecord
 from engine.torch._reducer import Reducer
 from engine.torch._tensors import TENSORS
 from engine.torch.sharding._state import Shards, shard
 from engine.training.adapter import Average, Max, Outcome, Sum, calls, refusals
-
-Method = TypeVar("Method")
-
-
-def _not_compiled(method: Method) -> Method:
-    """Unlike torch.compiler.disable, this does not import the compiler until the method is called."""
-    return torch._disable_dynamo(method)  # type: ignore[attr-defined, no-any-return, call-overload]
 
 
 class ShardedReducer(Reducer):
@@ -56,7 +49,7 @@ class ShardedReducer(Reducer):
         self.are_scattered = False
         super()._start_pass()
 
-    @_not_compiled
+    @not_compiled
     def finish(self, outcome: Outcome) -> None:
         self.shards.follow_ranks()
         self.shards.deal()
@@ -65,7 +58,7 @@ class ShardedReducer(Reducer):
         self._reduced = [each for each in self._owned_records() if each.parameter.grad is not None]
         self.are_scattered = True
 
-    def _owners_of(self, indices: Iterable[int]) -> list[int] | None:
+    def _owners_of(self, indices: list[int]) -> list[int] | None:
         owners = [self.shards.owners.get(id(self._records[index].parameter), -1) for index in indices]
         return None if -1 in owners else owners
 
@@ -87,7 +80,7 @@ class ShardedReducer(Reducer):
 
     # Between the reduction and the update.
 
-    @_not_compiled
+    @not_compiled
     def gather_gradients(self) -> None:
         """Give every rank all reduced gradients. A sparse one is on every rank already."""
         if not self.are_scattered:
@@ -100,7 +93,7 @@ class ShardedReducer(Reducer):
         self._broadcast("gradients", dense, [each.parameter.grad for each in dense])
         self.are_scattered = False
 
-    @_not_compiled
+    @not_compiled
     def drop_other_gradients(self) -> None:
         """A gradient that lies in a buffer of the program's must stay there, and is zeroed."""
         for record in self._reduced if self.are_scattered else ():
@@ -115,7 +108,7 @@ class ShardedReducer(Reducer):
             else:
                 grad.detach().zero_()
 
-    @_not_compiled
+    @not_compiled
     def share_overflow(self) -> None:
         """If any rank has a non-finite gradient, make one such on every rank, without waiting for a GPU."""
         dense = [each.parameter for each in self._reduced if not _is_sparse(each)]
@@ -143,7 +136,7 @@ class ShardedReducer(Reducer):
             carrier.grad = torch.zeros_like(carrier)
         carrier.grad.detach().add_(flag)
 
-    @_not_compiled
+    @not_compiled
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
         """Clip by the global norm, for which the ranks exchange only the norm of each gradient."""
         reduced = set(self._reduced)
@@ -170,7 +163,7 @@ class ShardedReducer(Reducer):
 
     # The update.
 
-    @_not_compiled
+    @not_compiled
     def begin_update(self) -> None:
         self.shards.follow_ranks()
         self.shards.deal()
@@ -187,7 +180,7 @@ class ShardedReducer(Reducer):
         if bounds.sum():
             raise refusals.partly_loaded_error("load it on every rank, or call broadcast_optimizer_state()")
 
-    @_not_compiled
+    @not_compiled
     def hide_other_gradients(self, *_: Any) -> None:
         """An optimizer passes over a parameter that has no gradient."""
         for record in self._records:
@@ -195,13 +188,13 @@ class ShardedReducer(Reducer):
                 self._hidden.append((record.parameter, record.parameter.grad))
                 record.parameter.grad = None
 
-    @_not_compiled
+    @not_compiled
     def show_other_gradients(self) -> None:
         while self._hidden:
             parameter, grad = self._hidden.pop()
             parameter.grad = grad
 
-    @_not_compiled
+    @not_compiled
     def gather_weights(self, *_: Any) -> None:
         reduced = set(self._reduced)
         records = [each for each in self._owned_records() if each.parameter.requires_grad or each in reduced]

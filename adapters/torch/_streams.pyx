@@ -3,21 +3,21 @@
 A gradient is often sent from another one's hook. Autograd may have computed the two on different streams.
 """
 
-from collections.abc import Iterable
-from typing import Any
+cimport cython
 
 from engine.torch._tensors import stream_object
 
 
-class GradientStreams:
-    def __init__(self) -> None:
-        self._unsent: dict[int, tuple[int, Any]] = {}  # the GPU and stream of each gradient, by index
+@cython.final
+cdef class GradientStreams:
+    def __cinit__(self):
+        self._unsent = {}
 
-    def note(self, index: int, gpu: int) -> None:
+    cdef note(self, index, gpu):
         """Note that the current stream has just added to that gradient."""
         self._unsent[index] = gpu, stream_object(gpu)
 
-    def wait_for(self, indices: Iterable[int]) -> None:
+    cdef wait_for(self, list indices):
         """Order the current streams after those that computed the gradients."""
         if self._unsent:
             for gpu, stream in {self._unsent.pop(index) for index in indices if index in self._unsent}:

@@ -1,44 +1,41 @@
 """Which parameters an optimizer holds, and which other optimizers hold them too."""
 
+cimport cython
+
 import itertools
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
-from engine.torch._unreduced import GradientGuard
-from engine.training.adapter import Average, GradientTracker, Namespace, Options, keyed, split_evenly
+from engine.training.adapter import Average, Namespace, keyed, split_evenly
 
 
-class ParameterRecord:
+@cython.final
+cdef class ParameterRecord:
     """The state of one parameter, which is shared by all the optimizers that hold it."""
 
-    def __init__(self, parameter: torch.Tensor) -> None:
+    def __init__(self, parameter):
         self.parameter = parameter
-        self.reducers: weakref.WeakSet[ParameterTable] = weakref.WeakSet()
+        self.reducers = weakref.WeakSet()
         self.guard = GradientGuard(parameter)
-        self.is_counted = False  # whether it has an unreduced gradient from a pass outside no_sync()
-        self.sent: torch.Tensor | None = None  # the gradient that was sent, until its window closes
-        # An averaged gradient that no other rank has, and the number of ranks. See shard_state.
-        self.owned: tuple[weakref.ref[torch.Tensor], int] | None = None
+
+    cdef bint is_shared(self) except -1:
+        """Whether several live optimizers hold it."""
+        return self._was_shared and len(self.reducers) > 1
 
 
 # The key is id(parameter). A record keeps its parameter alive, so no id here is stale.
-_records: "weakref.WeakValueDictionary[int, ParameterRecord]" = weakref.WeakValueDictionary()
+_records = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def _remove_hooks(hooks: dict[int, list[RemovableHandle]]) -> None:
+def _remove_hooks(hooks):
     for hook in itertools.chain(*hooks.values()):
         hook.remove()
     hooks.clear()
 
 
-class ParameterTable(ABC):
+cdef class ParameterTable(Gradients):
     """Keeps the gradient tracker in step with the optimizer's groups, which a program may change in any way.
 
     A parameter that several live optimizers hold is not sent during backward, because they would all write to
@@ -46,19 +43,14 @@ class ParameterTable(ABC):
     does change the result, so with any other op the newest optimizer takes the parameter over.
     """
 
-    communicates: bool
-
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, named_parameters: Iterable[Any] | None, options: Options
-    ) -> None:
+    def __init__(self, optimizer, named_parameters, options):
         self.optimizer = optimizer
         namespace = Namespace(options.prefix, options.process_set)
         self.tracker = GradientTracker(namespace, options.process_set, options.passes)
         self.options = options
-        self.number = next(_numbers)  # higher for a newer optimizer
-        self._hooks: dict[int, list[RemovableHandle]] = {}
-        self._groups: list[list[ParameterRecord]] = []
-        self._lost: str | None = None  # the key of a parameter that a newer optimizer took over
+        self.number = next(_numbers)
+        self._hooks = {}
+        self._groups = []
         self._forget_parameters()
         weakref.finalize(self, _remove_hooks, self._hooks)
 
@@ -72,7 +64,7 @@ class ParameterTable(ABC):
                 f"the first of shape {tuple(unnamed[0].shape)}"
             )
 
-    def set_groups(self, groups: int | Iterable[Iterable[torch.Tensor]]) -> None:
+    def set_groups(self, groups):
         if isinstance(groups, int):
             trained = [index for index, each in enumerate(self._records) if each.parameter.requires_grad]
             units = split_evenly(trained, groups) if groups else []
@@ -83,62 +75,68 @@ class ParameterTable(ABC):
             self.tracker.group(unit)
         self._groups = [[self._records[index] for index in unit] for unit in units]
 
-    def check_in_charge(self) -> None:
+    def check_in_charge(self):
         if self._lost is not None:
             raise RuntimeError(
                 f"a newer DistributedOptimizer has taken over the parameter {self._lost!r}; "
                 "optimizers can share a parameter only with op=Average"
             )
 
-    def refresh(self) -> list[int]:
+    def refresh(self):
         """Register new or unfrozen parameters, and return the indices of those that were removed."""
-        listed = set()
-        trained = 0
+        cdef list listed = []
+        cdef Py_ssize_t trained = 0, position
+        cdef bint is_in_order = True  # the groups list the parameters by their indices, as is usual
         for group_number, group in enumerate(self.optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
-                index = self._indices.get(id(parameter))
+                index = len(listed)
+                if not (is_in_order := is_in_order and self._is_at(len(listed), parameter)):
+                    index = self._indices.get(id(parameter))
                 if index is None:
                     index = self._adopt(parameter, f"[{group_number}][{position}]")
                 elif index in self._dropped:
                     self._hold(index)
-                listed.add(index)
+                listed.append(index)
                 if parameter.requires_grad:
                     trained += 1
                     if self.communicates and index not in self._hooks and not is_lazy(parameter):
                         self._hooks[index] = self._hook(index)
         count = len(self._records)
-        removed = [index for index in range(count) if index not in listed] if len(listed) < count else []
-        self.tracker.expected = trained + sum(index in self.tracker.begun for index in removed)
+        removed = [*range(len(listed), count)] if is_in_order else sorted({*range(count)} - {*listed})
+        self.tracker.expected = trained + len([index for index in removed if index in self.tracker.begun])
         return removed
 
-    def named(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def named(self):
         return ((self.tracker.key(index), each.parameter) for index, each in enumerate(self._records))
 
-    def trained(self) -> dict[str, torch.Tensor]:
+    def trained(self):
         """The trained parameters by their requests' names. This is for Adasum, which has no windows."""
         if self.refresh() or self._has_spare_keys:
             self._renumber()
         return {self.tracker.namespace.name(key): each for key, each in self.named() if each.requires_grad}
 
-    def release_parameters(self, key: str) -> None:
+    def release_parameters(self, key):
         self._lost = key
         self.tracker.namespace.release()
         for index in range(len(self._records)):
             self._drop(index)
 
-    def _listed(self) -> Iterator[torch.Tensor]:
+    cdef bint _is_at(self, Py_ssize_t index, parameter) except -1:
+        return index < len(self._records) and (<ParameterRecord>self._records[index]).parameter is parameter
+
+    def _listed(self):
         return (each for group in self.optimizer.param_groups for each in group["params"])
 
-    def _forget_parameters(self) -> None:
+    def _forget_parameters(self):
         _remove_hooks(self._hooks)
         self.tracker.clear()
-        self._records: list[ParameterRecord] = []
-        self._indices: dict[int, int] = {}  # keyed by id(parameter)
-        self._dropped: set[int] = set()  # they keep their indices in the tracker until it is renumbered
-        self._taken_keys: set[str] = set()
+        self._records = []
+        self._indices = {}
+        self._dropped = set()
+        self._taken_keys = set()
         self._has_spare_keys = False
 
-    def _renumber(self) -> None:
+    def _renumber(self):
         """Give the parameters the indices and keys that a new optimizer would, between two windows."""
         records = self._records  # this reference keeps the records alive meanwhile
         for each in records:
@@ -150,7 +148,7 @@ class ParameterTable(ABC):
         for group in self._groups:
             self.tracker.group([indices[each] for each in group])
 
-    def _adopt(self, parameter: torch.Tensor, position: str) -> int:
+    def _adopt(self, parameter, position):
         key = self._keys.get(id(parameter), position)
         while key in self._taken_keys:  # the previous parameter at this position still has the key
             key, self._has_spare_keys = f"{key}'", True
@@ -161,23 +159,25 @@ class ParameterTable(ABC):
         self._hold(index)
         return index
 
-    def _hold(self, index: int) -> None:
-        record = self._records[index]
+    def _hold(self, index):
+        cdef ParameterRecord record = self._records[index]
+        cdef ParameterTable other
         for other in list(record.reducers):
+            record._was_shared = True
             if self.options.op != Average or other.options.op != Average:
-                if any(each is record.parameter for each in other._listed()):
+                if id(record.parameter) in map(id, other._listed()):
                     other.release_parameters(self.tracker.key(index))
                 else:
                     other._drop(other._indices[id(record.parameter)])
         record.reducers.add(self)
         self._dropped.discard(index)
 
-    def _drop(self, index: int) -> None:
+    def _drop(self, index):
         self._dropped.add(index)
         self._records[index].reducers.discard(self)
         for hook in self._hooks.pop(index, ()):
             hook.remove()
 
-    @abstractmethod
-    def _hook(self, index: int) -> list[RemovableHandle]:
+    def _hook(self, index):
         """Register the hooks of a parameter that can now get a gradient."""
+        raise NotImplementedError

@@ -1,42 +1,65 @@
-"""Hooks on an optimizer's parameters, which feed its gradient tracker."""
+# cython: binding=True
+"""Hooks on an optimizer's parameters, which feed its gradient tracker.
+
+All that runs for each parameter in each step is Cython, since on a GPU the host's time often sets the pace.
+A function under `torch.compile` may call backward(), so whatever leads back to Python is `not_compiled`.
+"""
+
+cimport cython
+
+from engine.torch._guards cimport GradientGuard
+from engine.torch._parameters cimport ParameterRecord, ParameterTable
+from engine.torch._streams cimport GradientStreams
+from engine.torch._transfers cimport start_dense
+from engine.training.adapter cimport Transfer
 
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import unserializable_hook
 
-from engine.torch._parameters import ParameterRecord, ParameterTable
+from engine.torch._compiler import not_compiled
 from engine.torch._passes import NO_TASK, call_at_end, current_task
-from engine.torch._streams import GradientStreams
-from engine.torch._transfers import DenseTransfer, RemainderTransfer, SparseTransfer
+from engine.torch._transfers import RemainderTransfer, SparseTransfer
 from engine.torch._unreduced import changed_error, is_cleared, used_error
 from engine.training import adapter
-from engine.training.adapter import ABSENT, DENSE, Adasum, Average, Options, Outcome, Product, Sum, Transfer
-
-_live: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+from engine.training.adapter import ABSENT, DENSE, Adasum, Average, Product, Sum
 
 
-class Reducer(ParameterTable):
+_live = weakref.WeakSet()
+
+
+cdef class Reducer(ParameterTable):
     """Sends gradients during backward. It rereads the optimizer's groups for each pass and reduction."""
 
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, named_parameters: Iterable[Any] | None, options: Options
-    ) -> None:
+    cdef readonly long long passes_seen
+    cdef readonly bint combines_steps
+    cdef public bint _overlaps_on_cpu
+    cdef bint _is_linear  # the op is
+    cdef GradientStreams _streams
+    cdef dict _sums  # weak references to gradients that must not be reduced again, by their records
+
+    # The rest is for the open window.
+    cdef long long _reduced_at  # `passes_seen` when it was opened
+    cdef list _sent  # records
+    cdef object _task
+    cdef bint _is_in_pass
+    cdef readonly object _last_pass  # the last pass's outermost graph task
+    cdef dict _shared_passes  # passes of shared parameters, which the tracker omits
+    cdef dict _remainders
+    cdef dict _aside  # sent gradients, while autograd adds to a remainder
+
+    def __init__(self, optimizer, named_parameters, options):
         super().__init__(optimizer, named_parameters, options)
-        self.passes_seen = 0
+        self._is_linear = options.op in (Average, Sum)
         self._streams = GradientStreams()
-        self._sent: list[ParameterRecord] = []
-        self._sums: dict[
-            ParameterRecord, weakref.ref[torch.Tensor]
-        ] = {}  # gradients that must not be reduced again
+        self._sent = []
+        self._sums = {}
         self._choose_role()
         self._open_window()
         adapter.watch_restarts(self)
         _live.add(self)
 
-    def restart(self) -> None:
+    def restart(self):
         self.stop_guards()
         for index in self.tracker.begun:  # the gradient may be partly reduced
             self._records[index].parameter.grad = None
@@ -48,31 +71,18 @@ class Reducer(ParameterTable):
             self._choose_role()
             self._renumber()
 
-    def _choose_role(self) -> None:
+    def _choose_role(self):
         """Decide whether to communicate. If the job is too small for the set, a step must try, and fail."""
         process_set = self.options.process_set
         is_distributed = adapter.lacks_ranks(process_set) or adapter.has_peers(process_set)
-        self.communicates = is_distributed and self.options.op != Adasum  # whether it reduces gradients
+        self.communicates = is_distributed and self.options.op != Adasum
         self._overlaps_on_cpu = adapter.overlaps_on_cpu()
         self.combines_steps = is_distributed and self.options.op == Adasum
 
     # Backward passes.
 
-    def _hook(self, index: int) -> list[RemovableHandle]:
+    def _hook(self, index):
         reference = weakref.ref(self)  # a strong reference would keep a discarded optimizer active
-
-        def before_gradient(_: torch.Tensor) -> None:
-            """Runs before a gradient is accumulated. Unlike `on_gradient`, autograd.grad() calls it too."""
-            if (reducer := reference()) is not None:
-                if (task := current_task()) != reducer._task or task == NO_TASK:
-                    reducer._enter_task(task)
-                if reducer.tracker.takes_remainder(index):
-                    reducer._set_aside(index)
-
-        def on_gradient(parameter: torch.Tensor) -> None:
-            if (reducer := reference()) is not None and index not in reducer._dropped:
-                reducer._on_gradient(index, parameter)
-
         parameter = self._records[index].parameter
         if parameter.grad is not None:  # the gradient was computed before the hook existed
             if self.tracker.is_declared_absent(index):
@@ -81,12 +91,20 @@ class Reducer(ParameterTable):
                     "one step; unfreeze it after the step, or make the first call within no_sync()"
                 )
             self.passes_seen += 1
+        before = unserializable_hook(_BeforeGradient(reference, index))  # a plain hook makes pickling warn
         return [
-            parameter.register_hook(unserializable_hook(before_gradient)),  # a plain hook makes pickling warn
-            parameter.register_post_accumulate_grad_hook(on_gradient),
+            parameter.register_hook(before),
+            parameter.register_post_accumulate_grad_hook(_OnGradient(reference, index)),
         ]
 
-    def _enter_task(self, task: int) -> None:
+    cdef _before_gradient(self, index):
+        if (task := current_task()) != self._task or task == NO_TASK:
+            self._enter_task(task)
+        if self.tracker.takes_remainder(index):
+            self._set_aside(index)
+
+    @not_compiled
+    def _enter_task(self, task):
         self._put_back()
         if self.was_cleared():
             self._discard_with_others()
@@ -95,7 +113,7 @@ class Reducer(ParameterTable):
         self._task = task
         call_at_end(self._end_pass)
 
-    def _discard_with_others(self) -> None:
+    def _discard_with_others(self):
         """Discard the cleared windows of all optimizers that the last pass reached, in name order.
 
         Discarding may wait for the other ranks, whose passes may reach the optimizers in another order.
@@ -108,14 +126,14 @@ class Reducer(ParameterTable):
         ):
             each.discard()
 
-    def was_cleared(self) -> bool:
+    def was_cleared(self):
         """Whether the window's gradients were cleared without notice, as by a module's zero_grad()."""
         begun = self.tracker.begun or self._shared_passes
         if not begun or self._lost is not None or self._aside:
             return False
         return all(self._records[index].parameter.grad is None for index in begun)
 
-    def _start_pass(self) -> None:
+    def _start_pass(self):
         self.stop_guards()
         for index in self.refresh():
             if index not in self.tracker.begun:
@@ -128,15 +146,18 @@ class Reducer(ParameterTable):
         self._resume_owned_gradients()
         self._is_in_pass = True
 
-    def _resume_owned_gradients(self) -> None:
+    def _resume_owned_gradients(self):
         """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""
+        cdef ParameterRecord record
         for record in self._records:
             if record.owned is not None:
                 (reference, ranks), record.owned = record.owned, None
                 if (grad := reference()) is not None and grad is record.parameter.grad:
                     grad.detach().mul_(ranks)
 
-    def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+    cdef _on_gradient(self, index, parameter):
+        if index in self._dropped:
+            return
         self.passes_seen += 1
         if self._aside:
             self._put_back()
@@ -146,24 +167,29 @@ class Reducer(ParameterTable):
                 f"the gradient of {key!r} is already reduced, and op=Sum or Product would count it once "
                 "more for each rank; call zero_grad() after each step, or use op=Average"
             )
-        if on_gpu := parameter.is_cuda:
+        cdef bint on_gpu = parameter.is_cuda
+        if on_gpu:
             self._streams.note(index, parameter.get_device())
-        record = self._records[index]
+        cdef ParameterRecord record = self._records[index]
         record.is_counted = self.tracker.counts_passes
-        if len(record.reducers) == 1:
+        if not record.is_shared():
             # A gradient that is sent early may get a remainder, which can be added only with a linear op.
-            can_overlap = (on_gpu or self._overlaps_on_cpu) and self.options.op in (Average, Sum)
-            self.tracker.record_pass(index, self, can_overlap)
+            if self.tracker.record_pass(index, (on_gpu or self._overlaps_on_cpu) and self._is_linear):
+                self._send_bucket()
         elif record.is_counted:
             self._shared_passes[index] = self._shared_passes.get(index, 0) + 1
 
-    def _set_aside(self, index: int) -> None:
+    @not_compiled
+    def _send_bucket(self):
+        self.tracker.send_queued(self)
+
+    def _set_aside(self, index):
         """Swap out a gradient that is in flight, so that autograd accumulates into another tensor."""
         if index not in self._aside:
             parameter = self._records[index].parameter
             self._aside[index], parameter.grad = parameter.grad, self._remainders.pop(index, None)
 
-    def _put_back(self) -> None:
+    cdef _put_back(self):
         while self._aside:
             index, grad = self._aside.popitem()
             parameter = self._records[index].parameter
@@ -171,7 +197,8 @@ class Reducer(ParameterTable):
                 self._remainders[index] = parameter.grad
             parameter.grad = grad
 
-    def _end_pass(self) -> None:
+    def _end_pass(self):
+        cdef ParameterRecord record
         if not self._is_in_pass:
             return
         self._is_in_pass, self._task, self._last_pass = False, NO_TASK, current_task()
@@ -184,19 +211,19 @@ class Reducer(ParameterTable):
 
     # Closing a window.
 
-    def has_whole_window(self) -> bool:
+    def has_whole_window(self):
         """Whether any gradient has had all its passes."""
         return self.tracker.is_pending or self._has_whole_shared()
 
-    def _has_whole_shared(self) -> bool:
+    def _has_whole_shared(self):
         return max(self._shared_passes.values(), default=0) >= self.tracker.passes
 
-    def has_unreduced(self) -> bool:
+    def has_unreduced(self):
         self.refresh()
         return self.passes_seen != self._reduced_at
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
-    def finish(self, outcome: Outcome) -> None:
+    @not_compiled
+    def finish(self, outcome):
         """Close the window, and return once every gradient is reduced."""
         self.check_in_charge()
         self.stop_guards()
@@ -213,10 +240,11 @@ class Reducer(ParameterTable):
         if guard_error is not None:  # it is raised only now, so that no other rank is left waiting
             raise guard_error
         if self.options.op in (Sum, Product):
-            grads = ((each, each.parameter.grad) for each in self._records)
+            grads = [(each, each.parameter.grad) for each in self._records]
             self._sums = {each: weakref.ref(grad) for each, grad in grads if grad is not None}
 
-    def discard(self) -> None:
+    @not_compiled
+    def discard(self):
         self._sums = {}
         if self.passes_seen == self._reduced_at:
             return
@@ -230,7 +258,7 @@ class Reducer(ParameterTable):
         if guard_error is not None:
             raise guard_error
 
-    def _may_have_been_sent_elsewhere(self) -> bool:
+    def _may_have_been_sent_elsewhere(self):
         """Whether another rank may have sent gradients, although this rank reached only shared parameters.
 
         This is False if a newer optimizer holds those parameters, because this one is then probably out of
@@ -243,13 +271,17 @@ class Reducer(ParameterTable):
             each.parameter.requires_grad and set(each.reducers) == {self} for each in self._records
         )
 
-    def stop_guards(self) -> None:
+    @not_compiled
+    def stop_guards(self):
+        cdef ParameterRecord each
         for each in self._records:
             if each.guard.grad is not None:
                 each.guard.stop(each.sent is not None)
 
-    def _take_guard_error(self, is_wanted: bool) -> Exception | None:
+    def _take_guard_error(self, is_wanted):
         """Return and clear what the guards found. A changed gradient matters only if it is wanted."""
+        cdef ParameterRecord record
+        cdef GradientGuard guard
         error = None
         for index, record in enumerate(self._records):
             guard = record.guard
@@ -260,83 +292,106 @@ class Reducer(ParameterTable):
                 guard.was_used = guard.was_changed = False
         return error
 
-    def _renumber(self) -> None:
+    def _renumber(self):
         super()._renumber()
         self._streams = GradientStreams()
         self._reduced_at = self.passes_seen  # any gradients that the new hooks found are already reduced
 
-    def _open_window(self) -> None:
+    def _open_window(self):
+        cdef ParameterRecord record
         for record in self._sent:
             record.sent = None
         self._sent = []
         for index, record in enumerate(self._records):
-            record.is_counted &= index in self._dropped
-        self._task = NO_TASK
+            record.is_counted = record.is_counted and index in self._dropped
+        self._task = self._last_pass = NO_TASK
         self._is_in_pass = False
-        self._last_pass = NO_TASK  # the last pass's outermost graph task
-        self._shared_passes: dict[int, int] = {}  # passes of shared parameters, which the tracker omits
-        self._remainders: dict[int, torch.Tensor] = {}
-        self._aside: dict[int, torch.Tensor | None] = {}  # sent gradients, while autograd adds to a remainder
+        self._shared_passes, self._remainders, self._aside = {}, {}, {}
         self._reduced_at = self.passes_seen
 
-    # The `Gradients` protocol, which the tracker calls.
+    # The methods of `Gradients`, which the tracker calls.
 
-    def form(self, index: int) -> int:
-        return ABSENT if index in self._dropped else self._form_of(self._records[index].parameter.grad)
+    cdef int form(self, index) except -1:
+        cdef ParameterRecord record = self._records[index]
+        return ABSENT if index in self._dropped else self._form_of(record.parameter.grad)
 
-    def remainder_forms(self) -> dict[int, int]:
+    cdef dict remainder_forms(self):
         return {index: self._form_of(grad) for index, grad in self._remainders.items()}
 
-    def send(self, name: str, indices: Sequence[int], forms: Sequence[int]) -> Transfer:
-        parameters, records = {}, []
+    cdef Transfer send(self, str name, list indices, list forms):
+        cdef list parameters = [], records = []
+        cdef ParameterRecord record
         for index in indices:
             record = self._records[index]
             if index in self._dropped:
-                parameters[index] = record.parameter.detach()
+                parameters.append(record.parameter.detach())
                 continue
             if record.sent is not None and record.sent is record.parameter.grad:
                 raise RuntimeError(
                     f"another optimizer is still reducing the gradient of {self.tracker.key(index)!r}; "
                     "step or zero_grad() that one before you give its parameters to a second"
                 )
-            parameters[index] = record.parameter
+            parameters.append(record.parameter)
             records.append(record)
-        transfer = self._transfer(name, parameters, forms)
+        transfer = self._transfer(name, indices, parameters, forms)
         for record in records:
             record.sent = record.parameter.grad
-        self._sent += records
+            self._sent.append(record)
         return transfer
 
-    def send_zeros(self, name: str, indices: Sequence[int], forms: Sequence[int]) -> Transfer:
-        return self._transfer(name, {each: self._records[each].parameter.detach() for each in indices}, forms)
+    cdef Transfer send_zeros(self, str name, list indices, list forms):
+        holders = [self._records[index].parameter.detach() for index in indices]
+        return self._transfer(name, indices, holders, forms)
 
-    def send_remainder(self, name: str, indices: Sequence[int], forms: Sequence[int]) -> Transfer:
+    cdef Transfer send_remainder(self, str name, list indices, list forms):
         (index,) = indices
         parameter = self._records[index].parameter
         holder = parameter.detach()
         holder.grad = self._remainders.get(index)
-        return RemainderTransfer(parameter, holder, self._transfer(name, {index: holder}, forms))
+        return RemainderTransfer(parameter, holder, self._transfer(name, indices, [holder], forms))
 
-    def _form_of(self, grad: torch.Tensor | None) -> int:
+    cdef int _form_of(self, grad) except -1:
         """A sparse gradient's form is DENSE plus the number of its sparse dimensions."""
         if grad is None:
             return ABSENT
         return DENSE + grad.sparse_dim() if grad.is_sparse and not self.options.sparse_as_dense else DENSE
 
-    def _transfer(self, name: str, parameters: dict[int, torch.Tensor], forms: Sequence[int]) -> Transfer:
-        self._streams.wait_for(parameters)
-        if max(forms) > DENSE:
-            index, parameter = list(parameters.items())[forms.index(max(forms))]
-            if len(parameters) > 1:
+    cdef Transfer _transfer(self, str name, list indices, list parameters, list forms):
+        self._streams.wait_for(indices)
+        highest = forms[0] if len(forms) == 1 else max(forms)
+        if highest > DENSE:
+            if len(indices) > 1:
                 raise ValueError(
-                    f"the gradient of {self.tracker.key(index)!r} is sparse; leave it out of groups, or set "
-                    "sparse_as_dense"
+                    f"the gradient of {self.tracker.key(indices[forms.index(highest)])!r} is sparse; "
+                    "leave it out of groups, or set sparse_as_dense"
                 )
-            return SparseTransfer(name, parameter, forms[0], self.options)
-        for parameter in parameters.values():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        return DenseTransfer(name, parameters, self.options, self._owners_of(parameters))
+            return SparseTransfer(name, parameters[0], highest, self.options)
+        return start_dense(name, indices, parameters, self.options, self._owners_of(indices))
 
-    def _owners_of(self, indices: Iterable[int]) -> list[int] | None:
+    cpdef list _owners_of(self, list indices):
         return None
+
+
+cdef class _Hook:
+    cdef object reference  # a weak one, to the reducer
+    cdef object index
+    cdef dict __dict__
+
+    def __init__(self, reference, index):
+        self.reference, self.index = reference, index
+
+
+@cython.final
+cdef class _BeforeGradient(_Hook):
+    """Runs before a gradient is accumulated. Unlike `_OnGradient`, autograd.grad() calls it too."""
+
+    def __call__(self, grad):
+        if (reducer := self.reference()) is not None:
+            (<Reducer>reducer)._before_gradient(self.index)
+
+
+@cython.final
+cdef class _OnGradient(_Hook):
+    def __call__(self, parameter):
+        if (reducer := self.reference()) is not None:
+            (<Reducer>reducer)._on_gradient(self.index, parameter)
