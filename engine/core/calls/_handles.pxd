@@ -27,6 +27,12 @@ cdef class Port:
     cdef void restart_sequences(self) noexcept nogil
 
 
+# Where a Python object and its native counterpart were. The addresses are only ever prefetched.
+cdef struct Addresses:
+    const void* python
+    const void* native
+
+
 cdef class Handle:
     cdef Request request
     cdef Port port
@@ -39,6 +45,7 @@ cdef class Handle:
     cdef bint without_splits  # an alltoall's result has None for them
     cdef object output  # a list if grouped; where rows vary, each is (input, dtype, trailing shape)
     cdef vector[PyObject*] held  # not a list, which the garbage collector would keep visiting
+    cdef Addresses[2] last_held  # a persistent request's array and its owner, in the call before
     cdef list on_gpu  # the arrays that are, or None
     cdef vector[Access] accesses  # to its memory, while the program can make other calls
     cdef uint64_t completions_before  # that the program had seen when those began

@@ -11,6 +11,7 @@ from engine.backends._reduction cimport DType
 from engine.backends._sync cimport add, replace, store
 from engine.core.calls._lookup cimport MAX_IN_FLIGHT, Names, Numbers
 from engine.core.calls._overlap cimport add_accesses, find_conflicts, may_conflict, remove_accesses
+from engine.core.calls._prefetching cimport note_held, prefetch_for_synchronize
 from engine.core.calls._request cimport Refusal, Submission, Tensor, clear_request, clear_state
 from engine.core.calls._stream_order cimport (
     free_on_gpu, has_gpu_finished, order_results, retain, take_received,
@@ -245,6 +246,7 @@ cdef int recycle(Handle handle) except -1:
 cdef inline int deactivate(Handle handle) except -1:
     """Leave a persistent request that has succeeded with its name, holding nothing of the program's."""
     cdef Name entry = handle.entry
+    note_held(handle)
     release_held(handle)
     clear_state(&handle.request)
     handle.port = handle.arrays = handle.call_site = handle.entry = handle.output = None
@@ -453,6 +455,8 @@ def synchronize(handle):
     cdef int64_t number = checked_number(handle)
     cdef Handle found = <Handle>handles.find(number)
     if found is not None:
+        if found.entry is not None and found.entry.next is not None:
+            prefetch_for_synchronize(found.entry.next)
         found.port.progress.wait(found.port.comm, &found.request)
         if handles.remove(number):  # else another thread has taken the result
             result = finish(found)

@@ -5,11 +5,10 @@ its gradients. A call with the same signature passes the same checks, so only it
 """
 
 from engine.backends._interface cimport Kind
-from engine.backends._sync cimport prefetch_range
 from engine.backends._views cimport View, set_strided
 from engine.core.calls._handles cimport hold, recycle
 from engine.core.calls._lookup cimport Name, Names
-from engine.core.calls._overlap cimport Access
+from engine.core.calls._prefetching cimport prefetch_for_call
 from engine.core.negotiation._signature cimport Shape, form_of, has_head, only_shape
 from engine.core.tensors._layouts cimport Layout, find_contiguous
 
@@ -26,7 +25,7 @@ cdef Handle restart(Port port, Arrays arrays, const Head* head, array, str name)
     if entry is None or entry.inactive is None:
         return None
     if entry.next is not entry and entry.next is not None:
-        prefetch_ahead(entry.next)
+        prefetch_for_call(entry.next)
     cdef Handle handle = <Handle>entry.inactive
     entry.inactive = None
     handle.port, handle.arrays, handle.entry = port, arrays, entry
@@ -37,23 +36,6 @@ cdef Handle restart(Port port, Arrays arrays, const Head* head, array, str name)
     handle.is_persistent = False
     recycle(handle)
     return None
-
-
-cdef inline void prefetch_ahead(Name following) noexcept:
-    """Fetch what the next three calls will probably need, since computing has emptied the caches.
-
-    Whatever is read here to find an address was itself fetched during the call before.
-    """
-    cdef Handle handle = <Handle>following.inactive
-    if following.next is not None:
-        prefetch_range(<void*>following.next.next, sizeof(Name))
-        prefetch_range(<void*>following.next.inactive, sizeof(Handle))
-    if handle is not None:
-        prefetch_range(handle.request.signature.data(), sizeof(Head))
-        prefetch_range(&handle.request.tensors[0].input, sizeof(View))
-        prefetch_range(&handle.request.tensors[0].has_output, 1)
-        prefetch_range(handle.held.data(), 1)
-        prefetch_range(handle.accesses.data(), sizeof(Access))
 
 
 cdef inline bint take_array(Handle handle, array) except -1:
