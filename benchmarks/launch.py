@@ -17,15 +17,21 @@ RUN = [BIN / "engine", "run", "-np", "2", sys.executable]
 MPIRUN = [BIN / "mpirun", "--allow-run-as-root", "--mca", "btl", "self,sm", "-np", "2", sys.executable]
 TORCHRUN = [BIN / "torchrun", "--nproc-per-node", "2", "--no-python", sys.executable]
 ON_TORCH = "import torch, {}.torch as hvd; hvd.init(); x = hvd.allreduce(torch.ones(1), op=hvd.Sum)"
+ON_MPI = "import numpy; from mpi4py import MPI; x = numpy.ones(1); MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x)"
+# The least that a launcher in Python adds: its interpreter, and the standard modules that ours starts with.
+THROUGH_PYTHON = [
+    sys.executable,
+    "-c",
+    "import argparse, ctypes, json, os, pathlib, secrets, socket, subprocess, sys, typing; "
+    "argparse.ArgumentParser(); os.execv(sys.argv[1], sys.argv[1:])",
+]
 JOBS = {
     "engine run, NumPy": (
         RUN,
         "import numpy, engine; engine.init(); x = engine.allreduce(numpy.ones(1), op=engine.Sum)",
     ),
-    "mpirun, mpi4py": (
-        MPIRUN,
-        "import numpy; from mpi4py import MPI; x = numpy.ones(1); MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x)",
-    ),
+    "mpirun, mpi4py": (MPIRUN, ON_MPI),
+    "mpirun, from Python": ([*THROUGH_PYTHON, *MPIRUN], ON_MPI),
     "engine run, PyTorch": (RUN, ON_TORCH.format("engine")),
     "torchrun, Gloo": (
         TORCHRUN,

@@ -10,6 +10,7 @@ from engine.core.execution._kernels import LEVELS
 
 SECRET_VARIABLE = "ENGINE_JOB_SECRET"
 RENDEZVOUS_VARIABLE = "ENGINE_RENDEZVOUS"
+CHANNEL_VARIABLE = "ENGINE_LAUNCHER"  # holds the name of the rank's own control channel
 MAX_RANKS = 4096
 
 
@@ -157,7 +158,7 @@ def _warn_of_near_misses(environ: Mapping[str, str]) -> None:
     Other unknown variables are ignored, because other programs use these prefixes too.
     """
     known = [variable for setting in _RULES for variable in _variables_of(setting)]
-    known += [SECRET_VARIABLE, RENDEZVOUS_VARIABLE, *_horovod_variables.KNOWN]
+    known += [SECRET_VARIABLE, RENDEZVOUS_VARIABLE, CHANNEL_VARIABLE, *_horovod_variables.KNOWN]
     for variable in environ:
         is_for_building = variable.startswith(_horovod_variables.FOR_BUILDING)
         if variable.startswith(("ENGINE_", "HOROVOD_")) and variable not in known and not is_for_building:

@@ -218,7 +218,7 @@ def test_output_goes_to_files_too_with_the_time(tmp_path):
 def test_the_control_channel_takes_only_signed_datagrams():
     with closing(_control_channel.LauncherEnd(b"secret")) as ours:
         for secret in ("other", "secret"):
-            variables = {"ENGINE_JOB_SECRET": secret, _control_channel.CHANNEL_VARIABLE: ours.name}
+            variables = {"ENGINE_JOB_SECRET": secret, "ENGINE_LAUNCHER": ours.name}
             with closing(_control_channel.RankEnd(variables)) as theirs:
                 theirs.socket.send(b"x" * 10_000)
                 theirs.send({"kind": secret})

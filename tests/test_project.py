@@ -92,14 +92,18 @@ def test_the_engine_imports_no_framework():
 
 
 @pytest.mark.parametrize(
-    ("program", "unwanted"),
+    ("launcher", "program", "unwanted"),
     [
-        ("from engine.__main__ import main; main(['run', '-np', '1', 'true'])", "numpy dataclasses difflib"),
-        ("import engine; engine.init()", "cloudpickle difflib tempfile"),
+        (
+            [sys.executable],
+            "from engine.__main__ import main; main(['run', '-np', '1', 'true'])",
+            "numpy dataclasses difflib",
+        ),
+        (RUN, "import engine; engine.init()", "cloudpickle difflib tempfile"),
     ],
 )
-def test_a_jobs_start_waits_for_no_module_that_it_does_not_use(program, unwanted):
-    loaded = output_of(sys.executable, "-c", f"import sys; {program}; print(*sys.modules)").split()
+def test_a_jobs_start_waits_for_no_module_that_it_does_not_use(launcher, program, unwanted):
+    loaded = output_of(*launcher, "-c", f"import sys; {program}; print(*sys.modules)").split()
     assert "engine" in loaded and not {*unwanted.split(), "engine.launch.ssh._ranks"} & set(loaded)
 
 

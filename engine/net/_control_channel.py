@@ -15,10 +15,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from engine._errors import PeerError
-from engine._settings import SECRET_VARIABLE
+from engine._settings import CHANNEL_VARIABLE, SECRET_VARIABLE
 from engine.net._protocol import CLIENT, SERVER, LinkError, Message, Signer, decode_message, encode_message
 
-CHANNEL_VARIABLE = "ENGINE_LAUNCHER"  # holds the name of the rank's own channel
 _MAX_DATAGRAM_BYTES = 8192
 _MAX_REASON_CHARACTERS = 500
 _SEND_SECONDS = 5.0

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from engine._settings import MAX_RANKS, integer, read_variable
+from engine._settings import CHANNEL_VARIABLE, MAX_RANKS, integer, read_variable
 from engine.net import _torch_variables
-from engine.net._control_channel import CHANNEL_VARIABLE
 
 TO_RUN_ALONE = "to run this process alone, set HOROVOD_SIZE=1"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and an interactive shell from here

@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from engine._errors import EngineError
-from engine.net._control_channel import CHANNEL_VARIABLE, RankEnd, as_report
+from engine._settings import CHANNEL_VARIABLE
+from engine.net._control_channel import RankEnd, as_report
 from engine.net._protocol import Message
 
 ELASTIC_VARIABLE = "HOROVOD_ELASTIC"

@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from engine._cores import usable_cores
-from engine._settings import SECRET_VARIABLE
+from engine._settings import CHANNEL_VARIABLE, SECRET_VARIABLE
 from engine.launch._loop import GRACE_SECONDS, Loop
 from engine.launch.local._binding import BIND_VARIABLE, cpus_of_ranks
 from engine.launch.local._processes import Processes
-from engine.net._control_channel import CHANNEL_VARIABLE, LauncherEnd
+from engine.net._control_channel import LauncherEnd
 from engine.net._protocol import Message
 
 Window = Sequence[int] | None  # the lines and columns of a terminal
