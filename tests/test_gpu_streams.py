@@ -87,6 +87,23 @@ def test_streams_are_ordered_and_the_host_does_not_wait(job):
         assert bool(driver.count("HIP calls")) == (os.environ["TESTS_ON_GPU"] == "rocm")
 
 
+def test_fused_tensors_of_the_default_stream_share_their_waits(job):
+    @job.run
+    def _(rank, size):
+        tensors, waits = [arrays.full(4, -1) for _ in range(64)], []
+        for step in range(6):  # the plan keeps the order of the first step
+            with driver.counting("cuStreamWaitEvent", "hipStreamWaitEvent") as counts:
+                handles = []
+                for index in np.random.default_rng(step).permutation(len(tensors)).tolist():
+                    tensors[index].set(step + index + 2 * rank)
+                    handles.append(engine.allreduce_async_(tensors[index], name=f"fused {index}"))
+                for handle in handles:
+                    engine.synchronize(handle)
+            waits.append(sum(counts.values()))
+            assert [each.get().tolist() for each in tensors] == [[step + i + 1] * 4 for i in range(64)]
+        assert 0 < min(waits) < len(tensors)
+
+
 def test_tensors_live_until_the_gpu_has_finished_and_no_longer(job):
     @job.run
     def _(rank, size):

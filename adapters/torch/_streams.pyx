@@ -5,7 +5,7 @@ A gradient is often sent from another one's hook. Autograd may have computed the
 
 cimport cython
 
-from engine.torch._tensors import stream_object
+from engine.torch._tensors import current_stream, stream_object
 
 
 @cython.final
@@ -15,11 +15,15 @@ cdef class GradientStreams:
 
     cdef note(self, index, gpu):
         """Note that the current stream has just added to that gradient."""
-        self._unsent[index] = gpu, stream_object(gpu)
+        address = current_stream(gpu)
+        if self._latest is None or self._latest[0] != gpu or self._latest[1] != address:
+            self._latest = gpu, address, stream_object(gpu)
+        self._unsent[index] = self._latest
 
     cdef wait_for(self, list indices):
         """Order the current streams after those that computed the gradients."""
-        if self._unsent:
-            for gpu, stream in {self._unsent.pop(index) for index in indices if index in self._unsent}:
-                if stream is not (current := stream_object(gpu)):
-                    current.wait_stream(stream)
+        for index in indices:
+            if index in self._unsent:
+                gpu, address, stream = self._unsent.pop(index)
+                if current_stream(gpu) != address:
+                    stream_object(gpu).wait_stream(stream)

@@ -10,6 +10,8 @@ cdef struct GpuEvent:
     void* handle
     void* stream
     uint64_t capture  # the id of the graph capture that it was recorded in, or 0; captured events never pass
+    uint64_t serial  # higher for an event of this GPU whose recording began later
+    bint holds_default_stream  # that stream has been made to wait for it; the GIL guards this
     int users
     int passed  # kept up to date only for events on a back end's own stream
     GpuEvent* next_unused

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.mutex cimport mutex
 
 from engine.backends._gpu cimport Gpu, GpuEvent
@@ -14,7 +14,8 @@ cdef class Device(Gpu):
     cdef char[32] bus_id
     cdef Handle pack_kernel, poison_kernel, reduce_kernel
     cdef ResultAllocator results
-    cdef mutex lock  # guards `unused`
+    cdef mutex lock  # guards the next two
+    cdef uint64_t events_recorded
     cdef GpuEvent* unused  # a linked list of released events, for reuse
 
     # Only the back end that is next in the launch order may use these.

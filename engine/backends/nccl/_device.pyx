@@ -151,15 +151,17 @@ cdef class Device(Gpu):
         cdef GpuEvent* event = self.unused
         if event != NULL:
             self.unused = event.next_unused
+        self.events_recorded += 1
+        cdef uint64_t serial = self.events_recorded
         self.lock.unlock()
         if event == NULL:
             event = <GpuEvent*>calloc(1, sizeof(GpuEvent))
             if event == NULL:
                 with gil:
                     raise MemoryError
-        event.stream, event.capture = stream, capture
+        event.stream, event.capture, event.serial = stream, capture, serial
         event.users = 1
-        event.passed = False
+        event.passed = event.holds_default_stream = False
         cdef int status = SUCCESS
         if event.handle == NULL:
             status = self.driver.create_event(&event.handle, UNTIMED_EVENT)

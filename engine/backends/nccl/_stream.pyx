@@ -37,10 +37,15 @@ cdef class BackendStream:
         return 0
 
     cdef int wait_for_inputs(self, Handle stream) except -1 nogil:
+        """The default stream's last event stands for its others. Any other address may be of two streams."""
+        cdef GpuEvent* last = NULL
         cdef GpuEvent* event
         for event in self.inputs:
-            self.device.order_after(stream, event)
-        return 0
+            if event.stream != NULL:
+                self.device.order_after(stream, event)
+            elif last == NULL or event.serial > last.serial:
+                last = event
+        return 0 if last == NULL else self.device.order_after(stream, last)
 
     # From `begin` to `end`, the caller must be next in the launch order.
 

@@ -126,9 +126,14 @@ cdef int order_results(Request* request, Gpus gpus, Arrays arrays, list used) ex
 
 
 cdef int wait_on(Gpu gpu, void* stream, GpuEvent* event) except -1:
+    """Fused requests share their event. Only the default stream is sure to be the same one each time."""
+    if stream == NULL and event.holds_default_stream:
+        return 0
     cdef uint64_t capture = gpu.capture_of(stream)
     if capture == event.capture:
-        return gpu.order_after(stream, event)
+        gpu.order_after(stream, event)
+        event.holds_default_stream |= stream == NULL
+        return 0
     if event.capture:
         raise ValueError(OUTSIDE_CAPTURE)
     with nogil:  # a graph cannot depend on work outside it, so that must be over
