@@ -21,6 +21,7 @@ if __name__ == "__main__":
         "1 MiB": lambda: cases.allreduce([(1 << 18,)], 50, {}, ours),
         "64 MiB": lambda: cases.allreduce([(1 << 24,)], 2, {GLOO: 3}, ours),
         "DDP step": lambda: cases.training_step({GLOO: 1.3}, ours),
+        "DDP, small parameters": lambda: cases.training_step({}, ours, cases.small_layers_and_batch),
         "FSDP2 step": lambda: cases.sharded_step({GLOO: 1.5}, ours),
     }
     report(chosen, (GLOO, ALONE), options)

@@ -89,20 +89,41 @@ def group_method(group: dist.ProcessGroup) -> Case:
 
 
 Wrapping = Callable[[torch.nn.Module], tuple[torch.nn.Module, torch.optim.Optimizer]]
+Workload = tuple[torch.nn.Module, torch.Tensor, torch.Tensor]
+
+
+def transformer_and_batch() -> Workload:
+    """The model that all ranks train, and this rank's input and target."""
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0) for _ in range(6)))
+    torch.manual_seed(MPI.COMM_WORLD.rank)
+    batch, target = torch.randn(2, 16, 4, 256)
+    return layers, batch, target
+
+
+def small_layers_and_batch() -> Workload:
+    """200 parameters with next to no arithmetic, as a host sees a model that a GPU computes."""
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(100)))
+    torch.manual_seed(MPI.COMM_WORLD.rank)
+    batch, target = torch.randn(2, 4, 8)
+    return layers, batch, target
 
 
 def _sgd(model: torch.nn.Module) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.SGD(model.parameters(), lr=0.01)
 
 
-def training_step(goals: dict[str, float], group: Group = None) -> Case:
+def training_step(
+    goals: dict[str, float], group: Group = None, make: Callable[[], Workload] = transformer_and_batch
+) -> Case:
     def with_optimizer(model: torch.nn.Module) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
         return model, hvd.DistributedOptimizer(_sgd(model)[1], model.named_parameters())
 
     def with_ddp(on: Group) -> Wrapping:
         return lambda model: _sgd(torch.nn.parallel.DistributedDataParallel(model, process_group=on))
 
-    return _steps(with_optimizer if group is None else with_ddp(group), with_ddp(None), goals)
+    return _steps(with_optimizer if group is None else with_ddp(group), with_ddp(None), goals, make())
 
 
 def sharded_step(goals: dict[str, float], group: dist.ProcessGroup) -> Case:
@@ -116,20 +137,11 @@ def sharded_step(goals: dict[str, float], group: dist.ProcessGroup) -> Case:
 
         return wrap
 
-    return _steps(with_fsdp(group), with_fsdp(dist.group.WORLD), goals)
+    return _steps(with_fsdp(group), with_fsdp(dist.group.WORLD), goals, transformer_and_batch())
 
 
-def transformer_and_batch() -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
-    """The model that all ranks train, and this rank's input and target."""
-    torch.manual_seed(0)
-    layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0) for _ in range(6)))
-    torch.manual_seed(MPI.COMM_WORLD.rank)
-    batch, target = torch.randn(2, 16, 4, 256)
-    return layers, batch, target
-
-
-def _steps(ours: Wrapping, gloo: Wrapping, goals: dict[str, float]) -> Case:
-    layers, batch, target = transformer_and_batch()
+def _steps(ours: Wrapping, gloo: Wrapping, goals: dict[str, float], workload: Workload) -> Case:
+    layers, batch, target = workload
     wrapped = {
         name: wrap(copy.deepcopy(layers)) for name, wrap in ((OURS, ours), (GLOO, gloo), (ALONE, _sgd))
     }
@@ -167,4 +179,5 @@ CASES: dict[str, Callable[[], Case]] = {
     "ResNet-50": lambda: allreduce(resnet50_shapes(), 2, _at_two_ranks({OPEN_MPI: 2.5})),
     "1000 x 1 KiB": lambda: allreduce([(256,)] * 1000, 3, _at_two_ranks({OPEN_MPI: 1.5})),
     "training step": lambda: training_step(_at_two_ranks({ALONE: 0.95})),
+    "small parameters": lambda: training_step({}, make=small_layers_and_batch),
 }
