@@ -1,10 +1,13 @@
 """Time the other collectives, the half types and out-of-place calls in turn with MPI.
 
-    python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--over-mpi] [CASE ...]
+    python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--equal-work] [--over-mpi]
+        [CASE ...]
 
 A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
-new array for each result too. With --reuse it writes into the same one every time. With --over-mpi the engine
-uses its MPI back end, in place of its own shared memory.
+new array for each result too. With --reuse it writes into the same one every time. With --equal-work it does
+so too, but also does two things that the engine cannot leave out: PyTorch makes a tensor for each result, and
+a broadcast's root hears from all ranks, in a barrier. With --over-mpi the engine uses its MPI back end, in
+place of its own shared memory.
 """
 
 import functools
@@ -35,14 +38,19 @@ def total(count: int) -> Any:
 
 
 def into(count: int, call: Callable[[Any], None]) -> Call:
-    kept = numpy.empty(count, numpy.float32) if options.reuse else None
+    kept = numpy.empty(count, numpy.float32) if options.reuse or options.equal_work else None
 
     def run() -> Any:
         output = numpy.empty(count, numpy.float32) if kept is None else kept
         call(output)
         return output
 
-    return run
+    def run_with_tensor() -> Any:
+        torch.empty(count)
+        call(kept)
+        return kept
+
+    return run_with_tensor if options.equal_work else run
 
 
 def compared(ours: Call, theirs: Call, expected: Any, calls: int, prepare: Call = lambda: None) -> Case:
@@ -100,8 +108,19 @@ def broadcast(count: int, calls: int) -> Case:
         world.Bcast(array, 0)
         return array
 
+    def with_barrier() -> Any:
+        world.Barrier()
+        world.Bcast(array, 0)
+        return array
+
     ours = functools.partial(hvd.broadcast_, tensor, 0, name="x")
-    return compared(ours, theirs, values(0, count), calls, lambda: tensor.copy_(given))
+    return compared(
+        ours,
+        with_barrier if options.equal_work else theirs,
+        values(0, count),
+        calls,
+        lambda: tensor.copy_(given),
+    )
 
 
 def allgather(count: int, calls: int) -> Case:
@@ -157,7 +176,7 @@ def with_goal(what: str, label: str) -> Case:
 
 
 if __name__ == "__main__":
-    options = start(__doc__, "--reuse", "--over-mpi")
+    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi")
     import numpy
     import torch
     from mpi4py import MPI
