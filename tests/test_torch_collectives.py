@@ -9,6 +9,7 @@ import torch
 
 import engine
 import engine.torch as hvd
+from engine.torch import _tensors
 
 _NAMES = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _NAMES += " uint16 uint32 uint64" if torch.__version__ >= "2.3" else ""
@@ -159,7 +160,15 @@ def test_results_of_known_size_come_from_pytorchs_allocator(trio):
         for given in torch.ones(size, 2), torch.nn.Parameter(torch.ones(size, 2), requires_grad=False):
             for result in hvd.allreduce(given), hvd.broadcast(given, 0), hvd.reducescatter(given):
                 assert type(result) is torch.Tensor and result.eq(1).all() and result.shape[1:] == (2,)
-                assert result.untyped_storage().resizable()
+                result.untyped_storage().resize_(0)
+                assert result.untyped_storage().nbytes() == 0
+
+
+def test_only_pytorchs_own_storages_count_as_its_allocators(monkeypatch):
+    monkeypatch.setattr(_tensors, "_has_native_allocator", lambda: True)
+    own, foreign = torch.ones(1), torch.frombuffer(bytearray(4), dtype=torch.float32)
+    assert _tensors.are_from_caching_allocator([own]) == hasattr(own.untyped_storage(), "resizable")
+    assert not _tensors.are_from_caching_allocator([own, foreign])
 
 
 def test_gathered_results_are_ordinary_tensors(trio):

@@ -94,8 +94,13 @@ def stream_object(gpu: int) -> Any:
 
 
 def are_from_caching_allocator(tensors: list[torch.Tensor]) -> bool:
-    """Whether PyTorch's caching allocator owns the tensors. A non-resizable storage is another library's."""
-    return _has_native_allocator() and all(tensor.untyped_storage().resizable() for tensor in tensors)
+    """Whether PyTorch's caching allocator is known to own the tensors.
+
+    A non-resizable storage is another library's. PyTorch 2.1 cannot say which those are.
+    """
+    if not (hasattr(torch.UntypedStorage, "resizable") and _has_native_allocator()):
+        return False
+    return all(tensor.untyped_storage().resizable() for tensor in tensors)
 
 
 @functools.cache
