@@ -17,6 +17,7 @@ from engine.core.negotiation._signature cimport Head
 cdef enum:
     NATIVE_ARRAY_BYTES = 192  # PyTorch's TensorImpl fits in these
     NATIVE_OWNER_BYTES = 64
+    SHAPE_BYTES = 32  # in the signature of a tensor with two dimensions
 
 
 cdef inline void note_held(Handle handle) noexcept:
@@ -32,6 +33,7 @@ cdef inline void note_held(Handle handle) noexcept:
 
 cdef inline void prefetch_for_call(Name following) noexcept:
     cdef Handle handle = <Handle>following.inactive
+    prefetch_range(<void*>following.text, 1)
     if following.next is not None:
         prefetch_range(<void*>following.next.next, sizeof(Name))
         prefetch_range(<void*>following.next.inactive, sizeof(Handle))
@@ -39,7 +41,7 @@ cdef inline void prefetch_for_call(Name following) noexcept:
         prefetch_holdings(handle)
         prefetch_range(handle.last_held[0].native, NATIVE_ARRAY_BYTES)
         prefetch_range(handle.last_held[1].native, NATIVE_OWNER_BYTES)
-        prefetch_range(handle.request.signature.data(), sizeof(Head))
+        prefetch_range(handle.request.signature.data(), sizeof(Head) + SHAPE_BYTES)
         prefetch_range(&handle.request.tensors[0].input, sizeof(View))
         prefetch_range(&handle.request.tensors[0].has_output, 1)
 
