@@ -139,6 +139,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	python benchmarks/collectives.py --by-distance --samples 5 --passes 10
 	python benchmarks/collectives.py --samples 5 --over-mpi allreduce allgather broadcast alltoall reducescatter
 	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 9 || exit; done
+	for ranks in 2 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --equal-work "4 B" || exit; done
 	tests/support/only-loopback engine bench --plot build/bench.svg \
 		$$(printf -- '--peer-python %s ' $$(ls -d .venv/*mpi*/bin/python build/horovod/bin/python 2> /dev/null))
 	tests/support/only-loopback python benchmarks/launch.py

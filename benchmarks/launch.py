@@ -18,7 +18,7 @@ MPIRUN = [BIN / "mpirun", "--allow-run-as-root", "--mca", "btl", "self,sm", "-np
 TORCHRUN = [BIN / "torchrun", "--nproc-per-node", "2", "--no-python", sys.executable]
 ON_TORCH = "import torch, {}.torch as hvd; hvd.init(); x = hvd.allreduce(torch.ones(1), op=hvd.Sum)"
 ON_MPI = "import numpy; from mpi4py import MPI; x = numpy.ones(1); MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x)"
-# The least that a launcher in Python adds: its interpreter, and the standard modules that ours starts with.
+# What our launcher pays before any code of its own: an interpreter, and the standard modules that it needs.
 THROUGH_PYTHON = [
     sys.executable,
     "-c",
