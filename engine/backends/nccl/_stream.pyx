@@ -37,7 +37,10 @@ cdef class BackendStream:
         return 0
 
     cdef int wait_for_inputs(self, Handle stream) except -1 nogil:
-        """The default stream's last event stands for its others. Any other address may be of two streams."""
+        """Of the default stream's events, the last is enough.
+
+        That does not hold for any other address, which a new stream may have been given between two events.
+        """
         cdef GpuEvent* last = NULL
         cdef GpuEvent* event
         for event in self.inputs:

@@ -126,7 +126,10 @@ cdef int order_results(Request* request, Gpus gpus, Arrays arrays, list used) ex
 
 
 cdef int wait_on(Gpu gpu, void* stream, GpuEvent* event) except -1:
-    """Fused requests share their event. Only the default stream is sure to be the same one each time."""
+    """Fused requests share an event, for which the default stream waits only once.
+
+    Any other address may belong to a new stream by the next call.
+    """
     if stream == NULL and event.holds_default_stream:
         return 0
     cdef uint64_t capture = gpu.capture_of(stream)
