@@ -1,13 +1,15 @@
 """Time the other collectives, the half types and out-of-place calls in turn with MPI.
 
     python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--equal-work] [--over-mpi]
-        [CASE ...]
+        [--fresh] [CASE ...]
 
 A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
 new array for each result too. With --reuse it writes into the same one every time. With --equal-work it does
 so too, but also does two things that the engine cannot leave out: PyTorch makes a tensor for each result, and
 a broadcast's root hears from all ranks, in a barrier. With --over-mpi the engine uses its MPI back end, in
-place of its own shared memory.
+place of its own shared memory. With --fresh each call of either contender first writes its input again, as a
+program would have. Without that, a rank that reads a peer's input finds it in its own cache, from the call
+before. An allreduce in place writes its input anyway.
 """
 
 import functools
@@ -53,8 +55,22 @@ def into(count: int, call: Callable[[Any], None]) -> Call:
     return run_with_tensor if options.equal_work else run
 
 
-def compared(ours: Call, theirs: Call, expected: Any, calls: int, prepare: Call = lambda: None) -> Case:
+def after_writing(array: Any, call: Call) -> Call:
+    def run() -> Any:
+        numpy.multiply(array, one, array)
+        return call()
+
+    one = numpy.ones((), array.dtype)
+    return run
+
+
+def compared(
+    ours: Call, theirs: Call, sent: Any, expected: Any, calls: int, prepare: Call = lambda: None
+) -> Case:
+    """`sent` is the input of both, or None if the calls write it themselves."""
     contenders = {OURS: ours, options.mpi: theirs}
+    if options.fresh and sent is not None:
+        contenders = {name: after_writing(sent, call) for name, call in contenders.items()}
 
     def check(name: str) -> None:
         prepare()
@@ -68,7 +84,7 @@ def out_of_place(count: int, calls: int) -> Case:
     tensor = values(rank, count)
     array = tensor.numpy()
     theirs = into(count, lambda output: world.Allreduce(array, output, MPI.SUM))
-    return compared(lambda: hvd.allreduce(tensor, name="x", op=hvd.Sum), theirs, total(count), calls)
+    return compared(lambda: hvd.allreduce(tensor, name="x", op=hvd.Sum), theirs, array, total(count), calls)
 
 
 def half(dtype: str, count: int, calls: int) -> Case:
@@ -87,7 +103,7 @@ def half(dtype: str, count: int, calls: int) -> Case:
         return array
 
     ours = functools.partial(hvd.allreduce_, tensor, name="x", op=hvd.Sum)
-    case = compared(ours, theirs, None, calls, prepare)
+    case = compared(ours, theirs, None, None, calls, prepare)
 
     def check(name: str) -> None:
         prepare()
@@ -117,6 +133,7 @@ def broadcast(count: int, calls: int) -> Case:
     return compared(
         ours,
         with_barrier if options.equal_work else theirs,
+        array,
         values(0, count),
         calls,
         lambda: tensor.copy_(given),
@@ -128,7 +145,7 @@ def allgather(count: int, calls: int) -> Case:
     array = tensor.numpy()
     expected = torch.cat([values(each, len(tensor)) for each in range(size)])
     theirs = into(len(expected), lambda output: world.Allgather(array, output))
-    return compared(lambda: hvd.allgather(tensor, name="x"), theirs, expected, calls)
+    return compared(lambda: hvd.allgather(tensor, name="x"), theirs, array, expected, calls)
 
 
 def alltoall(count: int, calls: int) -> Case:
@@ -137,7 +154,7 @@ def alltoall(count: int, calls: int) -> Case:
     array = tensor.numpy()
     expected = torch.cat([values(each, count).chunk(size)[rank] for each in range(size)])
     theirs = into(count, lambda output: world.Alltoall(array, output))
-    return compared(lambda: hvd.alltoall(tensor, name="x"), theirs, expected, calls)
+    return compared(lambda: hvd.alltoall(tensor, name="x"), theirs, array, expected, calls)
 
 
 def reducescatter(count: int, calls: int) -> Case:
@@ -146,7 +163,7 @@ def reducescatter(count: int, calls: int) -> Case:
     array = tensor.numpy()
     theirs = into(count // size, lambda output: world.Reduce_scatter_block(array, output, MPI.SUM))
     expected = total(count).chunk(size)[rank]
-    return compared(lambda: hvd.reducescatter(tensor, name="x", op=hvd.Sum), theirs, expected, calls)
+    return compared(lambda: hvd.reducescatter(tensor, name="x", op=hvd.Sum), theirs, array, expected, calls)
 
 
 def in_place(count: int, calls: int, tensors: int = 1) -> Case:
@@ -176,7 +193,7 @@ def with_goal(what: str, label: str) -> Case:
 
 
 if __name__ == "__main__":
-    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi")
+    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi", "--fresh")
     import numpy
     import torch
     from mpi4py import MPI

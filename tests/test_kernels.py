@@ -14,6 +14,11 @@ def run(level, arrays, op, prescale=1.0, postscale=1.0):
     )
 
 
+def halved(dtype):
+    """A length at which two sources go by halves, and leave a line and a few elements over."""
+    return (16384 + 64) // dtype.itemsize + 3
+
+
 def any_bits(seed, length, dtype):
     """NaNs, infinities and subnormal numbers too."""
     return np.frombuffer(np.random.default_rng(seed).bytes(length * dtype.itemsize), dtype)
@@ -39,9 +44,10 @@ def test_portable_kernel_scales(dtype):
 @pytest.mark.parametrize("level", LEVELS[1:])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_vector_kernel_matches_portable(level, dtype):
+    shapes = [(1, 67), (2, 0), (2, 1), (2, 63), (2, 1027), (2, halved(dtype)), (3, 1031), (4, 64), (8, 129)]
     for op in ops_for(dtype):
         for scales in [(1, 1)] if dtype == np.dtype(bool) else [(1, 1), (0.3, 1), (1, -1.7)]:
-            for count, length in [(1, 67), (2, 0), (2, 1), (2, 63), (2, 4099), (3, 1031), (4, 64), (8, 129)]:
+            for count, length in shapes:
                 for make in (sample, any_bits):
                     arrays = [make(seed, length, dtype) for seed in range(count)]
                     assert_same(run(level, arrays, op, *scales), run("portable", arrays, op, *scales))
@@ -59,11 +65,12 @@ def test_every_half_value_rounds_correctly(level, dtype):
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_refill_replaces_the_source_once_it_is_read(level, dtype):
-    first, second, following = (sample(seed, 203, dtype) for seed in range(3))
-    sources = [bytearray(first.tobytes()), bytearray(second.tobytes())]
-    total = run_kernel(level, dtype.name, Sum, 1, 1, sources, following.tobytes())
-    assert_same(np.frombuffer(total, dtype), reduce([first, second], Sum))
-    assert sources == [first.tobytes(), following.tobytes()]
+    for length in (203, halved(dtype)):
+        first, second, following = (sample(seed, length, dtype) for seed in range(3))
+        sources = [bytearray(first.tobytes()), bytearray(second.tobytes())]
+        total = run_kernel(level, dtype.name, Sum, 1, 1, sources, following.tobytes())
+        assert_same(np.frombuffer(total, dtype), reduce([first, second], Sum))
+        assert sources == [first.tobytes(), following.tobytes()]
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -11,13 +11,16 @@
 namespace engine {
 
 // AMD's processors have a last-level cache for each group of cores, which a virtual machine does not show.
-inline bool has_cache_per_core_group() {
+__attribute__((always_inline)) inline bool has_cache_per_core_group() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd");
 #else
   return false;
 #endif
 }
+
+// AMD's processors find our loops' streams by themselves, and explicit prefetches only slow them down.
+__attribute__((always_inline)) inline bool gains_from_prefetching() { return !has_cache_per_core_group(); }
 
 constexpr int64_t kLine = 64, kBlock = 4 * kLine;
 typedef long long Vector16 __attribute__((vector_size(16)));
@@ -97,9 +100,18 @@ struct Swap {
   const char* own;
 };
 
+// A result's lines are seldom in this core's cache, so they are asked for well before the stores.
+__attribute__((always_inline)) inline void prefetch_later_block(char* target) {
+#pragma GCC unroll 4
+  for (int64_t line = 0; line < kBlock; line += kLine) __builtin_prefetch(target + 4 * kBlock + line, 1);
+}
+
 template <class Vector, bool kNonTemporal>
 __attribute__((always_inline)) inline void swap_lines(const Swap swap, int64_t bytes) {
+  const bool prefetches = !kNonTemporal && gains_from_prefetching();
   for (int64_t at = 0; at < bytes; at += kBlock) {
+    if (prefetches) prefetch_later_block(swap.received + at);
+    if (prefetches && swap.kept) prefetch_later_block(swap.kept + at);
     copy_block<Vector, kNonTemporal>(swap.received + at, swap.shared + at);
     if (swap.next) copy_block<Vector, false>(swap.shared + at, swap.next + at);
     if (swap.kept) copy_block<Vector, kNonTemporal>(swap.kept + at, swap.own + at);

@@ -23,7 +23,7 @@ cdef enum:
     PAGE = 4096
     # A broadcast is split into at least this many chunks, of at least this size, so that the root's writes
     # overlap with the others' reads.
-    PIPELINED_CHUNKS = 4
+    PIPELINED_CHUNKS = 16
     LEAST_PIPELINED_BYTES = 32768
 
 
@@ -284,12 +284,15 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
     """Set up the transfer. The choice depends only on values that are the same on all ranks."""
     cdef int size = t.channel.size, rank
     cdef int64_t longest = operation.longest, buffer_bytes = t.channel.buffer_bytes, result_bytes = 0
+    cdef int64_t input_bytes = 0
     cdef int late_steps = 0
     t.operation = operation
     t.index = 0
     for rank in range(size if operation.kind in (ALLGATHER, ALLTOALL) else 1):
         result_bytes += operation.receives[rank].bytes
-    t.has_large_result = result_bytes >= t.tuning.least_non_temporal_result
+    for rank in range(size if operation.kind == ALLTOALL else operation.kind == ALLGATHER):
+        input_bytes += operation.sends[rank].bytes  # these take up the cache too
+    t.has_large_result = result_bytes + input_bytes >= t.tuning.least_non_temporal_result
     t.least_non_temporal = t.tuning.least_non_temporal_chunk
     if result_bytes < t.tuning.least_non_temporal_operation:
         t.least_non_temporal = INT64_MAX

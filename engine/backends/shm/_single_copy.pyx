@@ -75,7 +75,7 @@ cdef void choose_single_copy(SingleCopy* copy, Operation* operation, const Tunin
     """The choice depends only on values that are the same on all ranks."""
     cdef bint is_chosen = (
         tuning.single_copy_kinds & 1 << <int>operation.kind and copy.channel.size > 1
-        and not copy.is_forbidden and tuning.least_single_copy <= operation.longest <= tuning.most_single_copy
+        and not copy.is_forbidden and operation.longest >= tuning.least_single_copy
     )
     copy.operation, copy.phase = operation, OFFERING if is_chosen else OFF
     if is_chosen and has_addresses(copy):

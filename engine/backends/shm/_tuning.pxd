@@ -28,10 +28,9 @@ cdef struct Tuning:
     int64_t least_non_temporal_operation
     int64_t least_non_temporal_result
     bint times_stores  # a broadcast's root finds out whether cached stores would be faster after all
-    # These collectives, each a bit, are read straight from the senders if the longest list has such a size.
+    # These collectives, each a bit, are read straight from the senders if the longest list has that size.
     int single_copy_kinds
     int64_t least_single_copy
-    int64_t most_single_copy
 
 
 cdef Host describe_host(int64_t* agreed, int ranks_on_machine, int cores, settings) except *

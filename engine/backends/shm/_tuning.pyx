@@ -83,17 +83,13 @@ cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
 cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexcept:
     """The kernel pins every page that it reads, which costs as much as a second copy within the caches.
 
-    So one copy wins only where the second would be costly. That is a broadcast between two ranks that is too
-    short for its two copies to overlap, and an alltoall whose many steps would each cost a context switch.
-    On AMD's processors, that broadcast is faster through the buffers too. On those whose cores have 1 MiB
-    of cache, so is the alltoall, while all ranks' tensors fit the last-level cache.
+    So one copy wins only where the second would be costly, which is an alltoall whose many steps would each
+    cost a context switch. On AMD cores that have 1 MiB of cache, even that is faster through the buffers,
+    while all ranks' tensors fit the last-level cache.
     """
-    tuning.single_copy_kinds, tuning.least_single_copy, tuning.most_single_copy = 0, 1, INT64_MAX
+    tuning.single_copy_kinds, tuning.least_single_copy = 0, 1
     if host.single_copy == 1:
         tuning.single_copy_kinds = 1 << <int>ALLGATHER | 1 << <int>ALLTOALL | 1 << <int>BROADCAST
-    elif host.single_copy == AUTO and size == 2 and not has_cache_per_core_group():
-        tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>BROADCAST, 32 * KIB
-        tuning.most_single_copy = 2048 * KIB
     elif host.single_copy == AUTO and size > 2 and host.is_oversubscribed:
         tuning.single_copy_kinds, tuning.least_single_copy = 1 << <int>ALLTOALL, 64 * KIB
         if has_cache_per_core_group() and host.core_cache_bytes >= 1024 * KIB:

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "arithmetic.hpp"
+#include "engine/backends/processor.hpp"
 
 #if VECTOR_BYTES > 16
 #include <immintrin.h>
@@ -19,15 +20,6 @@ struct VectorOf {
 using Floats = VectorOf<float>::Type;
 using Words = VectorOf<uint32_t>::Type;
 using Halves = VectorOf<uint16_t, VECTOR_BYTES / 2>::Type;
-
-// AMD's processors find these loops' streams by themselves, and explicit prefetches only slow them down.
-inline bool gains_from_prefetching() {
-#if defined(__x86_64__)
-  return !__builtin_cpu_is("amd");
-#else
-  return true;
-#endif
-}
 
 // A finite value less itself has no bit set.
 template <class Reals>
@@ -127,7 +119,7 @@ struct BoolLanes : IntegerLanes<uint8_t> {
 template <class Lanes, ReduceOp op>
 struct Vectorised {
   using Stored = typename Lanes::Stored;
-  static constexpr int64_t kStep = sizeof(Stored), kLine = 64;
+  static constexpr int64_t kStep = sizeof(Stored), kLeastHalved = 16384;
   static constexpr bool kHasScaling =
       std::is_base_of_v<Scaling<float>, Lanes> || std::is_base_of_v<Scaling<double>, Lanes>;
 
@@ -136,28 +128,43 @@ struct Vectorised {
     const Reduction& reduction;
     const Operands& operands;
   };
+  struct Sources { const char *first, *second; };
 
-  // The loop that two ranks spend their time in. The peer's lines are asked for ahead, with intent
-  // to write, and so is the next chunk of the tensor, which comes from main memory. `end` is whole lines.
+  // The loop that two ranks spend their time in. `end` is whole lines. Where prefetching helps, so does going
+  // through both halves of a long range at once, which keeps more lines on their way.
   template <bool kRefills>
   __attribute__((always_inline)) static void reduce_two(const Call call, const Lanes lanes,
                                                         const Operands operands, int64_t end) {
     if (end == 0) return;  // there may be only one source
-    const char *first = operands.sources[0], *second = operands.sources[1];
+    const Sources sources{operands.sources[0], operands.sources[1]};
     const bool prefetches = gains_from_prefetching();
-    for (int64_t line = 0; line < end; line += kLine) {
-      if (prefetches) {
-        if (kRefills || operands.spent) __builtin_prefetch(operands.spent + line + 1024, 1);
-        if (kRefills) __builtin_prefetch(operands.refill + line + 2048, 0, 2);
-        __builtin_prefetch(operands.target + line + 1024, 1);
-      }
+    const int64_t half = prefetches && end >= kLeastHalved ? end / (2 * kLine) * kLine : 0;
+    for (int64_t line = 0; line < half; line += kLine) {
+      reduce_line<kRefills>(call, lanes, operands, sources, line, 512);
+      reduce_line<kRefills>(call, lanes, operands, sources, half + line, 512);
+    }
+    for (int64_t line = 2 * half; line < end; line += kLine) {
+      reduce_line<kRefills>(call, lanes, operands, sources, line, prefetches ? 1024 : 0);
+    }
+  }
+
+  // The peer's lines are asked for that many bytes `ahead`, with intent to write, and so is the next chunk of
+  // the tensor, which comes from main memory.
+  template <bool kRefills>
+  __attribute__((always_inline)) static void reduce_line(const Call call, const Lanes& lanes,
+                                                         const Operands& operands, const Sources sources,
+                                                         int64_t line, int64_t ahead) {
+    if (ahead) {
+      if (kRefills || operands.spent) __builtin_prefetch(operands.spent + line + ahead, 1);
+      if (kRefills) __builtin_prefetch(operands.refill + line + 2 * ahead, 0, 2);
+      __builtin_prefetch(operands.target + line + ahead, 1);
+    }
 #pragma GCC unroll 2
-      for (int64_t within = 0; within < kLine; within += kStep) {
-        const int64_t at = line + within;
-        const Stored next = kRefills ? load_as<Stored>(operands.refill + at) : Stored{};
-        store(call, lanes, operands.target, at, kStep, pair(lanes, first + at, second + at));
-        if (kRefills) store_as(operands.spent + at, next);
-      }
+    for (int64_t within = 0; within < kLine; within += kStep) {
+      const int64_t at = line + within;
+      const Stored next = kRefills ? load_as<Stored>(operands.refill + at) : Stored{};
+      store(call, lanes, operands.target, at, kStep, pair(lanes, sources.first + at, sources.second + at));
+      if (kRefills) store_as(operands.spent + at, next);
     }
   }
 
