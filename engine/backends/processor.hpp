@@ -1,6 +1,7 @@
 // The copies that depend on the processor.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 
@@ -27,7 +28,9 @@ typedef long long Vector16 __attribute__((vector_size(16)));
 typedef long long Vector32 __attribute__((vector_size(32)));
 
 // A load that follows a non-temporal store to the same offset of another page waits for it, and tensors mostly
-// start at about the same offset. Loading a whole block first makes that rare.
+// start at about the same offset. Loading a whole block first makes that rare. The compiler must not reorder
+// the stores: on Intel's processors, a non-temporal copy that goes to and fro between lines is several times
+// slower at some offsets.
 template <class Vector, bool kNonTemporal>
 __attribute__((always_inline)) inline void copy_block(char* target, const char* source) {
   constexpr size_t kCount = kBlock / sizeof(Vector);
@@ -41,6 +44,7 @@ __attribute__((always_inline)) inline void copy_block(char* target, const char* 
 #pragma GCC unroll 16
   for (size_t i = 0; i < kCount; ++i) {
     const Vector value = values[i];
+    std::atomic_signal_fence(std::memory_order_seq_cst);
 #if defined(__x86_64__)
     if constexpr (kNonTemporal) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(target) + i, value);
@@ -125,11 +129,11 @@ __attribute__((target("avx2"))) inline void swap_lines_with_avx2(const Swap& swa
 #endif
 
 // Copies whole blocks only, and returns their bytes. Non-temporal stores, which are for the two results,
-// need aligned addresses, so without those nothing is copied.
+// are several times slower where a block ends within a line, so then nothing is copied.
 inline int64_t swap_bytes(const Swap& swap, int64_t bytes, bool is_non_temporal) {
   bytes -= bytes % kBlock;
   if (is_non_temporal) {
-    if ((uintptr_t(swap.received) | uintptr_t(swap.kept)) % 16) return 0;
+    if ((uintptr_t(swap.received) | uintptr_t(swap.kept)) % kLine) return 0;
     swap_lines<Vector16, true>(swap, bytes);
     finish_non_temporal();
 #if defined(__x86_64__)
