@@ -74,7 +74,7 @@ void copy_by_lines(char* target, const char* source, int64_t bytes) {
 // just past the source's. That is so between a page-aligned buffer and a large block from malloc.
 inline void copy_bytes(char* target, const char* source, int64_t bytes) {
   const uintptr_t distance = (uintptr_t(target) - uintptr_t(source)) % 4096;
-  if (0 < distance && distance < 32) {
+  if (0 < distance && distance < 32 && has_cache_per_core_group()) {
     copy_by_lines<false>(target, source, bytes);
   } else {
     std::memcpy(target, source, bytes);
