@@ -263,7 +263,9 @@ def outcome_of(seed, rank, size):
         hvd.init()
     reports = hvd.allgather_object((refusal, ours.is_sound, ours.actions))
     if refusals := [report for report in reports if report[0]]:
-        refusal, is_sound, actions = min(refusals, key=lambda report: len(report[2]))
+        refusal, is_sound, actions = min(
+            refusals, key=lambda report: (len(report[2]), not re.search(NAMED_ERRORS, report[0]))
+        )
         is_fair = not is_sound and re.search(NAMED_ERRORS, refusal)
         return "refused" if is_fair else f"loop {seed}: {refusal} after {', '.join(actions)}"
     expected = Loop(seed, range(size), size, is_distributed=False).run()

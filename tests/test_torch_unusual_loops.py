@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import engine.torch as hvd
 from engine.torch import _aliasing
 from engine.torch._checksums import checksums
-from engine.training import _gradient_tracker
+from engine.training import _gradient_tracker, adapter
 from support.models import Net, adamw, assert_equal_models, sgd, train, twins, with_rare_layer
 from support.ranks import Job, counters
 from support.sharpness import SharpnessAware, SharpnessAwareInOne, ascend
@@ -54,6 +55,29 @@ def test_parameters_that_come_later_are_reduced(pair, how):
                 (optimizer if how == "assign" else inner).param_groups = [*optimizer.param_groups, group]
             train(optimizer, ranks, with_rare_layer(net))
         assert_equal_models(*nets)
+
+
+def test_a_parameter_may_be_given_to_a_second_optimizer(pair):
+    """The pass reaches the first optimizer, and all its parameters, before it reaches the second."""
+
+    @pair.run
+    def _(rank, size):
+        def trained(wrap, ranks):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+            inner, outer = (wrap(SGD(layer.parameters(), lr=0.1)) for layer in model)
+            for step in range(3):
+                if step == 1:
+                    inner.param_groups[0]["params"].append(model[1].bias)
+                model.zero_grad()
+                model(torch.tensor([[each + 1.0] * 3 for each in ranks]).double()).square().mean().backward()
+                inner.step()
+                outer.step()
+            return model
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(adapter, "overlaps_on_cpu", lambda: True)
+            assert_equal_models(trained(hvd.DistributedOptimizer, [rank]), trained(lambda x: x, range(size)))
 
 
 def test_a_parameter_may_move_between_optimizers_that_sum(pair):
@@ -185,7 +209,8 @@ def test_optimizers_may_keep_their_gradients_in_one_buffer(pair):
         assert torch.cat(weights).tolist() == [0.5, 0.5, -1, -1]
 
 
-def test_a_sum_that_was_not_cleared_is_refused(pair):
+@pytest.mark.parametrize("holder", ["the same", "a new one", "one that it has moved to"])
+def test_a_sum_that_was_not_cleared_is_refused(pair, holder):
     @pair.run
     def _(rank, size):
         net, optimizer, *_ = twins(Net(), op=hvd.Sum)
@@ -193,8 +218,50 @@ def test_a_sum_that_was_not_cleared_is_refused(pair):
             net.zero_grad(set_to_none=False)
             net(rank).backward()
             optimizer.step()
+        if holder == "a new one":
+            optimizer = hvd.DistributedOptimizer(sgd(net), net.named_parameters(), op=hvd.Sum)
+        elif holder != "the same":
+            moved = [optimizer.param_groups[0]["params"].pop(0)]
+            optimizer.zero_grad()
+            _other = hvd.DistributedOptimizer(SGD(moved, lr=1), net.named_parameters(), op=hvd.Sum)
         with pytest.raises(RuntimeError, match=r"'first\.weight' is already reduced"):
             net(rank).backward()
+
+
+def test_a_second_step_on_one_sum_is_warned_of(pair):
+    @pair.run
+    def _(rank, size):
+        weight = torch.zeros((), requires_grad=True)
+        optimizer = hvd.DistributedOptimizer(SGD([weight], lr=1), [("weight", weight)], op=hvd.Sum)
+        weight.backward()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            optimizer.step()
+            weight.grad.fill_(10)
+            optimizer.step()
+        assert weight == -22
+        with pytest.warns(UserWarning, match="'weight' is already reduced"):
+            optimizer.step()
+
+
+def test_a_pass_that_reaches_a_shared_parameter_twice_counts_once(pair):
+    """A rank that counted two would reduce before the closure, and the others after it."""
+
+    @pair.run
+    def _(rank, size):
+        weight = torch.zeros((), requires_grad=True)
+        optimizers = [hvd.DistributedOptimizer(SGD([weight], lr=1), backward_passes_per_step=2) for _ in "ab"]
+        hidden = torch.ones((), requires_grad=True)
+        for _ in range(1 + rank):
+            hidden = checkpoint(lambda each: each + weight, hidden, use_reentrant=True)
+        hidden.backward()
+
+        def closure():
+            weight.grad = None
+            (weight * 10 * rank).backward()
+
+        optimizers[1].step(closure)
+        assert weight == -5
 
 
 class Siamese(nn.Module):

@@ -20,13 +20,32 @@ cdef class ParameterRecord:
         self.guard = GradientGuard(parameter)
 
     cdef bint is_shared(self) except -1:
-        """Whether several live optimizers hold it."""
+        """Whether several live optimizers hold it, or will once they have reread their groups."""
+        if _listed_twice and id(self.parameter) in _listed_twice:
+            return True
         return self._was_shared and len(self.reducers) > 1
 
 
 # The key is id(parameter). A record keeps its parameter alive, so no id here is stale.
 _records = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+cdef set _listed_twice = set()  # the ids of parameters, when `note_sharing` was last called
+
+
+def note_sharing(tables):
+    """Find the parameters that several optimizers list.
+
+    An optimizer rereads its groups only when a pass reaches it. By then, another might have sent the gradient
+    of a parameter that the program has just given to both.
+    """
+    cdef ParameterTable table
+    cdef set seen = set(), listed
+    _listed_twice.clear()
+    for table in tables:
+        if table.options.op == Average and table._lost is None:
+            listed = set(map(id, table._listed()))
+            _listed_twice.update(listed & seen)
+            seen |= listed
 
 
 def _remove_hooks(hooks):
@@ -125,7 +144,7 @@ cdef class ParameterTable(Gradients):
         return index < len(self._records) and (<ParameterRecord>self._records[index]).parameter is parameter
 
     def _listed(self):
-        return (each for group in self.optimizer.param_groups for each in group["params"])
+        return itertools.chain.from_iterable([group["params"] for group in self.optimizer.param_groups])
 
     def _forget_parameters(self):
         _remove_hooks(self._hooks)

@@ -18,14 +18,17 @@ import weakref
 from torch.utils.hooks import unserializable_hook
 
 from engine.torch._compiler import not_compiled
+from engine.torch._parameters import note_sharing
 from engine.torch._passes import NO_TASK, call_at_end, current_task
+from engine.torch._sums import forget_sums, is_old_sum, is_unchanged_sum, note_sums, old_sum_message
 from engine.torch._transfers import RemainderTransfer, SparseTransfer
-from engine.torch._unreduced import changed_error, is_cleared, used_error
+from engine.torch._unreduced import changed_error, used_error
 from engine.training import adapter
 from engine.training.adapter import ABSENT, DENSE, Adasum, Average, Product, Sum
 
 
 _live = weakref.WeakSet()
+cdef object _sharing_noted_in = NO_TASK
 
 
 cdef class Reducer(ParameterTable):
@@ -35,16 +38,18 @@ cdef class Reducer(ParameterTable):
     cdef readonly bint combines_steps
     cdef public bint _overlaps_on_cpu
     cdef bint _is_linear  # the op is
+    cdef bint _sums  # the op counts a gradient once more for each rank, if it is reduced again
     cdef GradientStreams _streams
-    cdef dict _sums  # weak references to gradients that must not be reduced again, by their records
 
     # The rest is for the open window.
     cdef long long _reduced_at  # `passes_seen` when it was opened
     cdef list _sent  # records
     cdef object _task
     cdef bint _is_in_pass
+    cdef list _old_sums  # the indices of gradients that the pass found reduced, and not cleared
     cdef readonly object _last_pass  # the last pass's outermost graph task
     cdef dict _shared_passes  # passes of shared parameters, which the tracker omits
+    cdef set _shared_in_pass  # those that this pass has reached, which it may do again
     cdef dict _remainders
     cdef dict _aside  # sent gradients, while autograd adds to a remainder
 
@@ -53,7 +58,7 @@ cdef class Reducer(ParameterTable):
         self._is_linear = options.op in (Average, Sum)
         self._streams = GradientStreams()
         self._sent = []
-        self._sums = {}
+        self._sums = options.op in (Sum, Product)
         self._choose_role()
         self._open_window()
         adapter.watch_restarts(self)
@@ -105,11 +110,15 @@ cdef class Reducer(ParameterTable):
 
     @not_compiled
     def _enter_task(self, task):
+        global _sharing_noted_in
         self._put_back()
         if self.was_cleared():
             self._discard_with_others()
         if not self._is_in_pass:
             self._start_pass()
+            if task != _sharing_noted_in:  # once for all optimizers, since each parameter may have its own
+                _sharing_noted_in = task
+                note_sharing(_live if len(_live) > 1 else ())
         self._task = task
         call_at_end(self._end_pass)
 
@@ -138,13 +147,15 @@ cdef class Reducer(ParameterTable):
         for index in self.refresh():
             if index not in self.tracker.begun:
                 self._drop(index)
-        self._sums = {
-            record: grad
-            for record, grad in self._sums.items()
-            if record.parameter.grad is grad() and self in record.reducers and not is_cleared(grad())
-        }
+        self._old_sums = self._find_old_sums()
         self._resume_owned_gradients()
         self._is_in_pass = True
+
+    def _find_old_sums(self):
+        if not self._sums:
+            return []
+        grads = ((index, each.parameter.grad) for index, each in enumerate(self._records))
+        return [index for index, grad in grads if index not in self._dropped and is_old_sum(grad)]
 
     def _resume_owned_gradients(self):
         """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""
@@ -161,12 +172,9 @@ cdef class Reducer(ParameterTable):
         self.passes_seen += 1
         if self._aside:
             self._put_back()
-        if self._sums:
-            key, self._sums = self.tracker.key(self._records.index(next(iter(self._sums)))), {}
-            raise RuntimeError(
-                f"the gradient of {key!r} is already reduced, and op=Sum or Product would count it once "
-                "more for each rank; call zero_grad() after each step, or use op=Average"
-            )
+        if self._old_sums:
+            key, self._old_sums = self.tracker.key(self._old_sums[0]), []
+            raise RuntimeError(old_sum_message(key))
         cdef bint on_gpu = parameter.is_cuda
         if on_gpu:
             self._streams.note(index, parameter.get_device())
@@ -176,7 +184,8 @@ cdef class Reducer(ParameterTable):
             # A gradient that is sent early may get a remainder, which can be added only with a linear op.
             if self.tracker.record_pass(index, (on_gpu or self._overlaps_on_cpu) and self._is_linear):
                 self._send_bucket()
-        elif record.is_counted:
+        elif record.is_counted and index not in self._shared_in_pass:
+            self._shared_in_pass.add(index)
             self._shared_passes[index] = self._shared_passes.get(index, 0) + 1
 
     @not_compiled
@@ -203,6 +212,7 @@ cdef class Reducer(ParameterTable):
             return
         self._is_in_pass, self._task, self._last_pass = False, NO_TASK, current_task()
         self._put_back()
+        self._shared_in_pass.clear()
         tracker = self.tracker
         tracker.end_pass(self)
         for index, record in enumerate(self._records):
@@ -217,6 +227,12 @@ cdef class Reducer(ParameterTable):
 
     def _has_whole_shared(self):
         return max(self._shared_passes.values(), default=0) >= self.tracker.passes
+
+    def warn_of_old_sums(self):
+        """This is no error, since a program may write its own gradients through .data, which goes unseen."""
+        for key, parameter in self.named() if self._sums and self.passes_seen == self._reduced_at else ():
+            if is_unchanged_sum(parameter.grad):
+                return adapter.warn(f"step() follows no backward(), so {old_sum_message(key)}")
 
     def has_unreduced(self):
         self.refresh()
@@ -239,13 +255,13 @@ cdef class Reducer(ParameterTable):
                     self._renumber()
         if guard_error is not None:  # it is raised only now, so that no other rank is left waiting
             raise guard_error
-        if self.options.op in (Sum, Product):
-            grads = [(each, each.parameter.grad) for each in self._records]
-            self._sums = {each: weakref.ref(grad) for each, grad in grads if grad is not None}
+        if self._sums:
+            note_sums(each.parameter.grad for each in self._records)
 
     @not_compiled
     def discard(self):
-        self._sums = {}
+        if self._sums:
+            forget_sums(each.grad for each in self._listed())
         if self.passes_seen == self._reduced_at:
             return
         self.stop_guards()
@@ -305,8 +321,8 @@ cdef class Reducer(ParameterTable):
         for index, record in enumerate(self._records):
             record.is_counted = record.is_counted and index in self._dropped
         self._task = self._last_pass = NO_TASK
-        self._is_in_pass = False
-        self._shared_passes, self._remainders, self._aside = {}, {}, {}
+        self._is_in_pass, self._old_sums = False, []
+        self._shared_passes, self._shared_in_pass, self._remainders, self._aside = {}, set(), {}, {}
         self._reduced_at = self.passes_seen
 
     # The methods of `Gradients`, which the tracker calls.

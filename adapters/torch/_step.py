@@ -155,6 +155,8 @@ class Distributed(torch.optim.Optimizer):
                     "step() after synchronize() reduces the gradients a second time; "
                     "call it within `with optimizer.skip_synchronize():`"
                 )
+            else:
+                reducer.warn_of_old_sums()
             self._reduce()
 
     @contextmanager
