@@ -80,7 +80,8 @@ def test_a_parameter_may_be_given_to_a_second_optimizer(pair):
             assert_equal_models(trained(hvd.DistributedOptimizer, [rank]), trained(lambda x: x, range(size)))
 
 
-def test_a_parameter_may_move_between_optimizers_that_sum(pair):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_parameter_may_move_between_optimizers_that_sum(pair, set_to_none):
     @pair.run
     def _(rank, size):
         nets = Net(), Net()
@@ -91,7 +92,8 @@ def test_a_parameter_may_move_between_optimizers_that_sum(pair):
             for step in range(3):
                 if step == 1:
                     new.param_groups[0]["params"].append(old.param_groups[0]["params"].pop())
-                net.zero_grad()
+                    old.param_groups[0]["params"].append(new.param_groups[0]["params"].pop(0))
+                net.zero_grad(set_to_none)
                 sum(map(net, ranks)).backward()
                 old.step()
                 new.step()
@@ -209,7 +211,7 @@ def test_optimizers_may_keep_their_gradients_in_one_buffer(pair):
         assert torch.cat(weights).tolist() == [0.5, 0.5, -1, -1]
 
 
-@pytest.mark.parametrize("holder", ["the same", "a new one", "one that it has moved to"])
+@pytest.mark.parametrize("holder", ["the same", "a new one", "another"])
 def test_a_sum_that_was_not_cleared_is_refused(pair, holder):
     @pair.run
     def _(rank, size):
@@ -221,9 +223,9 @@ def test_a_sum_that_was_not_cleared_is_refused(pair, holder):
         if holder == "a new one":
             optimizer = hvd.DistributedOptimizer(sgd(net), net.named_parameters(), op=hvd.Sum)
         elif holder != "the same":
-            moved = [optimizer.param_groups[0]["params"].pop(0)]
+            other = hvd.DistributedOptimizer(sgd(nn.Linear(1, 1)), op=hvd.Sum)
+            other.param_groups[0]["params"].append(optimizer.param_groups[0]["params"].pop(0))
             optimizer.zero_grad()
-            _other = hvd.DistributedOptimizer(SGD(moved, lr=1), net.named_parameters(), op=hvd.Sum)
         with pytest.raises(RuntimeError, match=r"'first\.weight' is already reduced"):
             net(rank).backward()
 

@@ -144,18 +144,28 @@ cdef class Reducer(ParameterTable):
 
     def _start_pass(self):
         self.stop_guards()
+        hooked = set(self._hooks) if self._sums else None
         for index in self.refresh():
             if index not in self.tracker.begun:
                 self._drop(index)
-        self._old_sums = self._find_old_sums()
+        self._old_sums = self._find_old_sums(hooked) if self._sums else []
         self._resume_owned_gradients()
         self._is_in_pass = True
 
-    def _find_old_sums(self):
-        if not self._sums:
-            return []
-        grads = ((index, each.parameter.grad) for index, each in enumerate(self._records))
-        return [index for index, grad in grads if index not in self._dropped and is_old_sum(grad)]
+    def _find_old_sums(self, hooked):
+        """The pass may already have added to a gradient that was not `hooked` when it began.
+
+        So the optimizer that a parameter has moved from answers for it, if the pass reaches that one first.
+        """
+        found = []
+        for index, record in enumerate(self._records):
+            grad = record.parameter.grad
+            if index not in hooked and index in self._hooks and not is_unchanged_sum(grad):
+                forget_sums([grad])
+            elif (index in hooked or index in self._hooks) and is_old_sum(grad):
+                holders = (each for each in _live if id(record.parameter) in map(id, each._listed()))
+                found += [index] * any(each.communicates for each in holders)
+        return found
 
     def _resume_owned_gradients(self):
         """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""
