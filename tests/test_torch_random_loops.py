@@ -28,6 +28,7 @@ NAMED_ERRORS = (
     "more than backward_passes_per_step|was changed while it was being reduced|was read before it was reduced"
     "|is already reduced|between backward|between two backward|out of step|has taken over"
     "|number of parameters differs|another optimizer is still reducing|the job has stalled"
+    "|disagree on the owner"
 )
 
 
@@ -43,6 +44,8 @@ class Loop:
         self.passes = self.choose("passes", 1, 1, 2, 3)
         self.bucket = self.choose("bucket", 1, 200, None)
         self.kind = self.choose("kind", "sgd", "sgd", "adam", "halves", "in one")
+        self.shards = self.kind in ("sgd", "adam") and seed % 3 == 0
+        self.actions.append(f"shard_state={self.shards}")
         torch.manual_seed(seed)
         self.model = nn.ModuleList(nn.Linear(3, 3, dtype=torch.float64) for _ in range(BLOCKS))
         self.made, self.is_pending = 0, False
@@ -68,6 +71,7 @@ class Loop:
         if not self.is_distributed:
             return optimizer
         options = {"backward_passes_per_step": self.passes, "op": self.op, "groups": groups}
+        options["shard_state"] = self.shards
         return hvd.DistributedOptimizer(optimizer, names, prefix=f"{self.seed}.{self.made}", **options)
 
     def each_in(self, context):
@@ -142,7 +146,9 @@ class Loop:
         if how in ("freeze", "unfreeze"):
             block.requires_grad_(how == "unfreeze")
         elif how == "load":
-            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            is_sharded = self.shards and self.is_distributed
+            state = hvd.full_state_dict(optimizer) if is_sharded else optimizer.state_dict()
+            optimizer.load_state_dict(copy.deepcopy(state))
         elif how == "rate":
             groups[0]["lr"] /= 2
         elif how == "reverse":

@@ -159,3 +159,53 @@ def test_shares_that_were_lost_with_the_ranks_are_missed(job):
         finally:
             hvd.shutdown()
             hvd.init()
+
+
+@pytest.mark.parametrize("after", ["backward", "clipping", "clipping, and before more"])
+def test_a_load_may_change_the_owners_of_gradients_that_were_sent(job, after):
+    @job.run
+    def _(rank, size):
+        small, large = torch.zeros(1, requires_grad=True), torch.zeros(2, requires_grad=True)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([small], lr=1), shard_state=True)
+        optimizer.add_param_group({"params": [large]})  # a load deals this one first
+        optimizer.step()
+        full = hvd.full_state_dict(optimizer)
+        (small.sum() + large.sum()).mul(3 * rank**2).backward()
+        if after != "backward":
+            optimizer.clip_grad_norm_(100)
+        optimizer.load_state_dict(full)
+        if after == "clipping, and before more":
+            assert optimizer.clip_grad_norm_(100) == pytest.approx(5 * 3**0.5)
+        optimizer.step()
+        assert [*small.tolist(), *large.tolist()] == [-5] * 3
+
+
+def test_a_parameter_may_be_removed_between_a_load_and_a_step(job):
+    @job.run
+    def _(rank, size):
+        kept, removed = weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1, momentum=0.5), shard_state=True)
+        (kept + removed).backward()
+        optimizer.step()
+        optimizer.load_state_dict(hvd.full_state_dict(optimizer))
+        optimizer.param_groups[0]["params"].pop()
+        optimizer.state.pop(removed, None)
+        optimizer.zero_grad()
+        kept.sum().backward()
+        optimizer.step()
+        assert (kept.item(), removed.item()) == (-2.5, -1)
+
+
+def test_a_load_does_not_bring_back_gradients_that_were_cleared(job):
+    @job.run
+    def _(rank, size):
+        used, unused = torch.ones(1, requires_grad=True), torch.ones(2, requires_grad=True)
+        plain = torch.optim.SGD([used], lr=0.5, weight_decay=1)
+        optimizer = hvd.DistributedOptimizer(plain, shard_state=True)
+        optimizer.add_param_group({"params": [unused]})
+        (0 * (used + unused)).sum().backward()
+        optimizer.step()
+        used.grad = unused.grad = None
+        optimizer.load_state_dict(hvd.full_state_dict(optimizer))
+        optimizer.step(lambda: (0 * used).backward())
+        assert [*used.tolist(), *unused.tolist()] == [0.25, 0.5, 0.5]

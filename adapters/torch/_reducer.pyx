@@ -164,8 +164,11 @@ cdef class Reducer(ParameterTable):
                 forget_sums([grad])
             elif (index in hooked or index in self._hooks) and is_old_sum(grad):
                 holders = (each for each in _live if id(record.parameter) in map(id, each._listed()))
-                found += [index] * any(each.communicates for each in holders)
+                found += [index] * any(each._counts_sums() for each in holders)
         return found
+
+    def _counts_sums(self):
+        return self._sums and self.communicates and self._lost is None
 
     def _resume_owned_gradients(self):
         """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""

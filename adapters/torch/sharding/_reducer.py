@@ -12,7 +12,7 @@ from engine.torch._parameters import ParameterRecord
 from engine.torch._reducer import Reducer
 from engine.torch._tensors import TENSORS
 from engine.torch.sharding._state import Shards, shard
-from engine.training.adapter import Average, Max, Outcome, Sum, calls, refusals
+from engine.training.adapter import Average, Max, Outcome, Owners, Sum, calls, refusals
 
 
 class ShardedReducer(Reducer):
@@ -23,6 +23,8 @@ class ShardedReducer(Reducer):
 
     shards: Shards
     _reduced: list[ParameterRecord]  # those that have an owner and got a gradient in the last window
+    _sent_to: Owners  # where those gradients went. Loading a state deals the parameters anew.
+    are_spent = False  # a step has used those gradients, and the program may have cleared them
 
     def attach(self, wrapper: torch.optim.Optimizer) -> None:
         """This changes the wrapped optimizer for good, so it comes after all arguments are accepted."""
@@ -30,7 +32,7 @@ class ShardedReducer(Reducer):
         self.shards.follow_ranks()
         self.shards.deal()
         self.shards.wrapped_by(wrapper)
-        self._reduced, self.are_scattered = [], False
+        self._reduced, self.are_scattered, self._sent_to = [], False, self.shards.owners
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def restart(self) -> None:
@@ -43,23 +45,35 @@ class ShardedReducer(Reducer):
         self.are_scattered = False
         super().discard()
 
-    def _start_pass(self) -> None:
+    def _deal(self) -> None:
         self.shards.follow_ranks()
         self.shards.deal()
         self.are_scattered = False
+        if not self.tracker.is_pending:
+            self._sent_to = self.shards.owners
+
+    def _start_pass(self) -> None:
+        self._deal()
         super()._start_pass()
 
     @not_compiled
     def finish(self, outcome: Outcome) -> None:
-        self.shards.follow_ranks()
-        self.shards.deal()
-        self.are_scattered = False
+        self._deal()
         super().finish(outcome)
-        self._reduced = [each for each in self._owned_records() if each.parameter.grad is not None]
-        self.are_scattered = True
+        sent = (each for each in self._records if id(each.parameter) in self._sent_to)
+        self._reduced = [each for each in sent if each.parameter.grad is not None]
+        self.are_scattered, self.are_spent = True, False
+        self.follow_owners()
+
+    @not_compiled
+    def follow_owners(self) -> None:
+        """If a load has changed the owners since the gradients were sent, every rank gets them."""
+        if self._sent_to is not self.shards.owners and self._sent_to != self.shards.owners:
+            self.gather_gradients()
+        self._sent_to = self.shards.owners
 
     def _owners_of(self, indices: list[int]) -> list[int] | None:
-        owners = [self.shards.owners.get(id(self._records[index].parameter), -1) for index in indices]
+        owners = [self._sent_to.get(id(self._records[index].parameter), -1) for index in indices]
         return None if -1 in owners else owners
 
     def _owned_records(self) -> list[ParameterRecord]:
@@ -71,8 +85,7 @@ class ShardedReducer(Reducer):
     def _name(self, role: str) -> str:
         return self.tracker.namespace.name(self.tracker.key(0), role)
 
-    def _broadcast(self, role: str, records: list[ParameterRecord], tensors: list[Any]) -> None:
-        owners = [self.shards.owners[id(each.parameter)] for each in records]
+    def _broadcast(self, role: str, owners: list[int], tensors: list[Any]) -> None:
         flags = calls.GROUPED | calls.IN_PLACE
         calls.broadcast_from_owners(
             TENSORS, flags, tensors, self._name(role), self.options.process_set, owners
@@ -83,14 +96,15 @@ class ShardedReducer(Reducer):
     @not_compiled
     def gather_gradients(self) -> None:
         """Give every rank all reduced gradients. A sparse one is on every rank already."""
-        if not self.are_scattered:
+        if not self.are_scattered or self.are_spent:
             return
         for record in self._reduced:
             record.owned = None
             if record.parameter.grad is None:
                 record.parameter.grad = torch.zeros_like(record.parameter)
         dense = [each for each in self._reduced if not _is_sparse(each)]
-        self._broadcast("gradients", dense, [each.parameter.grad for each in dense])
+        owners = [self._sent_to[id(each.parameter)] for each in dense]
+        self._broadcast("gradients", owners, [each.parameter.grad for each in dense])
         self.are_scattered = False
 
     @not_compiled
@@ -169,6 +183,7 @@ class ShardedReducer(Reducer):
         self.shards.deal()
         if self.communicates:
             self._require_same_origin()
+            self.follow_owners()
             self.shards.drop_other_shares()
 
     def _require_same_origin(self) -> None:
@@ -198,7 +213,8 @@ class ShardedReducer(Reducer):
     def gather_weights(self, *_: Any) -> None:
         reduced = set(self._reduced)
         records = [each for each in self._owned_records() if each.parameter.requires_grad or each in reduced]
-        self._broadcast("weights", records, [each.parameter for each in records])
+        owners = [self.shards.owners[id(each.parameter)] for each in records]
+        self._broadcast("weights", owners, [each.parameter for each in records])
         for record in records:  # so that autograd refuses a graph from before the step on every rank
             if self._is_elsewhere(record):
                 torch.autograd.graph.increment_version(record.parameter)

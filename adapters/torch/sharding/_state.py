@@ -25,6 +25,7 @@ class Shards(ShardedState):
         self._parameters: list[torch.Tensor] = []  # those that have owners, so that no id is stale
         self._others: dict[torch.Tensor, Any] | None = {}  # the loaded state of other ranks' parameters
         self._loading: dict[torch.Tensor, Any] = {}  # the same, until the load has succeeded
+        self._count_at_load = 0  # the program may edit the state afterwards, which changes only this share
         self._is_trusted = False  # whether the optimizer is being used by way of the engine
         optimizer.register_state_dict_post_hook(self._unless_trusted(self._mark_incomplete))
         optimizer.register_load_state_dict_pre_hook(self._unless_trusted(self.own_share))
@@ -49,7 +50,10 @@ class Shards(ShardedState):
         """A number that is the same on all ranks unless only some have loaded a state."""
         if self._others is None:
             return 0
-        return 1 + sum(map(bool, [*self.optimizer.state.values(), *self._others.values()]))
+        return self._count_at_load or self._count(self._others)
+
+    def _count(self, others: dict[torch.Tensor, Any]) -> int:
+        return 1 + sum(map(bool, [*self.optimizer.state.values(), *others.values()]))
 
     def drop_other_shares(self) -> None:
         self._others, state = None, self.optimizer.state
@@ -80,6 +84,7 @@ class Shards(ShardedState):
     def note_loaded(self, *_: Any) -> None:
         self.owners = Owners(Position.within(self.process_set))
         self._parameters, self._others, self._loading = [], self._loading, {}
+        self._count_at_load = self._count(self._others)
         self.deal()
 
     def _unless_trusted(self, hook: Callable[..., Any]) -> Callable[..., Any]:

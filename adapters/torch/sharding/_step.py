@@ -30,6 +30,7 @@ class Sharded(Distributed):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         self._reduce_once()
+        self._reducer.follow_owners()
         if self._reducer.are_scattered:
             return self._reducer.clip(max_norm, norm_type)
         return super().clip_grad_norm_(max_norm, norm_type)
@@ -85,6 +86,7 @@ class Sharded(Distributed):
             self._serve_step_hooks(stack)
             yield
             reducer.gather_weights()
+            reducer.are_spent = True
             if self._skipping:  # a closure may have made another pass
                 self._require_reduced()
 
