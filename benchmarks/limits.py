@@ -87,6 +87,8 @@ if __name__ == "__main__":
         "4 B": lambda: beside([(1,)], 100, ON_TENSORS),
         "1000 x 1 KiB": lambda: beside([(256,)] * 1000, 3, ON_TENSORS),
         "64 KiB": lambda: beside([(1 << 14,)], 100, BARE),
+        "1 MiB": lambda: beside([(1 << 18,)], 50, BARE),
+        "64 MiB": lambda: beside([(1 << 24,)], 2, BARE, ONE_PASS),
         "ResNet-50": lambda: beside(resnet50_shapes(), 2, BARE, ONE_PASS),
         "training step": training_step,
     }
