@@ -269,6 +269,19 @@ def test_reducescatter(job):
                     assert_same(engine.reducescatter(arrays[rank], op=op), expected)
 
 
+def test_fused_reducescatters_whose_shares_differ_by_many_chunks(job):
+    @job.run
+    def _(rank, size):
+        def arrays(seed):
+            whole = [sample(seed, shape, "float32") for shape in [(1, 900), (3, 70), (0, 4), (5, 602)]]
+            return [*whole[:-1], whole[-1][:, ::2]]
+
+        totals = [reduce(each, engine.Sum) for each in zip(*map(arrays, range(size)), strict=True)]
+        results = engine.grouped_reducescatter(arrays(rank), op=engine.Sum)
+        for result, total in zip(results, totals, strict=True):
+            assert_same(result, np.array_split(total, size)[rank])
+
+
 def test_groups_of_mixed_dtypes_and_layouts(job):
     @job.run
     def _(rank, size):

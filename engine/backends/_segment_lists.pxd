@@ -99,5 +99,5 @@ cdef void move_non_temporal(
 cdef void copy_range(SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes) noexcept nogil
 cdef void reduce_range(
     const Reduction* reduction, SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes,
-    Contributions others, char* keep, int64_t refill_from,
+    Contributions others, char* keep, SegmentList* refills,
 ) noexcept nogil

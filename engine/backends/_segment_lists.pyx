@@ -96,19 +96,20 @@ cdef void copy_range(SegmentList* source, SegmentList* target, int64_t offset, i
 
 cdef void reduce_range(
     const Reduction* reduction, SegmentList* source, SegmentList* target, int64_t offset, int64_t bytes,
-    Contributions others, char* keep, int64_t refill_from,
+    Contributions others, char* keep, SegmentList* refills,
 ) noexcept nogil:
     """Reduce a range of `source` with the other ranks' parts, in rank order, into `target`.
 
-    Unless `keep` is NULL, the result is also written there. A `refill_from` that is not negative needs
-    exactly two ranks: as the peer's part is read, it is overwritten with the bytes of `source` from that
-    offset on, which are this rank's input for the next step.
+    Unless `keep` is NULL, the result is also written there. `refills` is NULL unless there are exactly two
+    ranks: as the peer's part is read, it is overwritten from the range of that list that follows this range,
+    which is what this rank sends in the next step.
     """
     cdef char[SCRATCH_BYTES] scratch
     cdef int64_t end = offset + bytes_within(source, offset, bytes)
     cdef Operands operands = Operands(NULL, others.parts, others.count, 0, NULL, NULL)
     cdef Run given, taken, following
-    cdef size_t ahead = source.recent
+    cdef size_t ahead = 0 if refills == NULL else refills.recent
+    cdef int64_t refill_from = offset + bytes
     cdef bint refilling
     cdef int rank
     while offset < end:
@@ -118,11 +119,11 @@ cdef void reduce_range(
         if given.data == NULL or taken.data == NULL or keep != NULL:
             operands.bytes = min(operands.bytes, <int64_t>SCRATCH_BYTES)
         operands.refill = NULL
-        refilling = 0 <= refill_from < source.bytes
-        if refill_from >= 0:
+        refilling = refills != NULL and refill_from < refills.bytes
+        if refills != NULL:
             operands.spent = <char*>others.parts[1 - others.own]
         if refilling:
-            following = run_near(source, &ahead, refill_from, operands.bytes)
+            following = run_near(refills, &ahead, refill_from, operands.bytes)
             operands.bytes = following.bytes
             operands.refill = following.data
 
@@ -144,3 +145,5 @@ cdef void reduce_range(
             keep += operands.bytes
         for rank in range(others.count):
             others.parts[rank] += operands.bytes
+    if refills != NULL and refills != source:
+        refills.recent = ahead

@@ -185,7 +185,7 @@ cdef int reducescatter(FlatCollectives self, Operation* op) except -1 nogil:
     while offset < op.longest:
         self.received.assign(self.group.size, bytes_within(own, offset, part))
         exchange_parts(self, op, offset)
-        reduce_range(&op.reduction, own, &op.receives[0], offset, part, contributions(self), NULL, -1)
+        reduce_range(&op.reduction, own, &op.receives[0], offset, part, contributions(self), NULL, NULL)
         offset += part
         after_chunk(self.transport, offset < op.longest)
     return 0
@@ -204,7 +204,7 @@ cdef int reduce_in_pair(
     self.received[1 - own] = 0 if root == 1 - own else bytes
     alltoall_into_parts(self, send_buffer(self, source, offset, bytes))
     if root != 1 - own:
-        reduce_range(reduction, source, target, offset, bytes, contributions(self), NULL, -1)
+        reduce_range(reduction, source, target, offset, bytes, contributions(self), NULL, NULL)
     return 0
 
 
@@ -222,7 +222,7 @@ cdef int reduce_by_shares(
     alltoall_into_parts(self, send_buffer(self, source, offset, bytes))
     cdef char* results = reserve(&self.outgoing, bytes)
     reduce_range(
-        reduction, source, target, offset + start, end - start, contributions(self), results + start, -1
+        reduction, source, target, offset + start, end - start, contributions(self), results + start, NULL
     )
     if root != ALL:
         return gather_shares(self, results + start, target, offset, root)

@@ -42,8 +42,7 @@ cdef int64_t share_stride(const Channel* channel) noexcept nogil:
 
 
 cdef inline int64_t share_of(const Transfer* t, int rank) noexcept nogil:
-    # With two ranks, each buffer has only one reader, so all of it is that reader's share.
-    return 0 if t.channel.size == 2 else rank * share_stride(t.channel)
+    return rank * share_stride(t.channel)
 
 
 # The copies to and from the buffers.
@@ -92,16 +91,19 @@ cdef void keep(Transfer* t, SegmentList* source, SegmentList* target, int64_t do
 
 cdef void reduce(
     Transfer* t, SegmentList* source, int64_t start, int64_t bytes, int64_t position, char* copy,
-    int64_t refill_from,
+    SegmentList* refills,
 ) noexcept nogil:
     """Reduce a range with what is at `position` in the other ranks' buffers. See `reduce_range`."""
     cdef int rank
     for rank in range(t.channel.size):
         t.parts[rank] = buffer_of(t, rank) + position
-    t.bytes_read += (t.channel.size - 1) * bytes_within(source, start, bytes)
+    cdef int64_t length = bytes_within(source, start, bytes)
+    t.bytes_read += (t.channel.size - 1) * length
+    if refills != NULL:
+        t.bytes_written += bytes_within(refills, start + bytes, length)
     reduce_range(
         &t.operation.reduction, source, &t.operation.receives[0], start, bytes,
-        Contributions(t.parts.data(), t.channel.size, t.channel.rank), copy, refill_from,
+        Contributions(t.parts.data(), t.channel.size, t.channel.rank), copy, refills,
     )
 
 
@@ -160,14 +162,15 @@ cdef void read_alltoall(Transfer* t) noexcept nogil:
 
 
 cdef void read_reducescatter(Transfer* t) noexcept nogil:
-    reduce(t, &t.operation.sends[t.channel.rank], offset(t), t.chunk, share_of(t, t.channel.rank), NULL, -1)
+    cdef int own = t.channel.rank
+    reduce(t, &t.operation.sends[own], offset(t), t.chunk, share_of(t, own), NULL, NULL)
 
 
-# Allgather and alltoall between two ranks. Only the first chunk is written separately. Each later one is
-# written over the peer's chunk while that is read, because the two ranks swap buffers for the next step.
+# Allgather, alltoall and reducescatter between two ranks. Only the first chunk is written separately. Each
+# later one is written over the peer's chunk while that is read, because the two swap buffers after each step.
 
 cdef inline SegmentList* sent_to(const Transfer* t, int rank) noexcept nogil:
-    return &t.operation.sends[rank if t.operation.kind == ALLTOALL else 0]
+    return &t.operation.sends[0 if t.operation.kind == ALLGATHER else rank]
 
 
 cdef void write_first_for_peer(Transfer* t) noexcept nogil:
@@ -218,6 +221,14 @@ cdef void swap_with_peer(Transfer* t) noexcept nogil:
         put_in(t, buffer_of(t, peer) + done, sent_to(t, peer), start + t.chunk, left)
 
 
+cdef void reduce_with_peer(Transfer* t) noexcept nogil:
+    """This rank's share may end before the peer's does."""
+    cdef int own = t.channel.rank, peer = 1 - own
+    cdef int64_t done = bytes_within(sent_to(t, own), offset(t), t.chunk)
+    reduce(t, sent_to(t, own), offset(t), t.chunk, 0, NULL, sent_to(t, peer))
+    put_in(t, buffer_of(t, peer) + done, sent_to(t, peer), offset(t) + t.chunk + done, t.chunk - done)
+
+
 # Allreduce by reading all: each rank writes its chunk, and reduces the chunks of all ranks. With two ranks,
 # only the first chunk is written separately. Each later one is written over the peer's chunk while that is
 # reduced, because the two ranks swap buffers for the next step.
@@ -229,10 +240,7 @@ cdef void write_first_chunk(Transfer* t) noexcept nogil:
 
 cdef void read_all(Transfer* t) noexcept nogil:
     cdef SegmentList* source = &t.operation.sends[0]
-    cdef int64_t refill_from = offset(t) + t.chunk if t.channel.size == 2 else -1
-    if refill_from >= 0:
-        t.bytes_written += bytes_within(source, refill_from, t.chunk)
-    reduce(t, source, offset(t), t.chunk, 0, NULL, refill_from)
+    reduce(t, source, offset(t), t.chunk, 0, NULL, source if t.channel.size == 2 else <SegmentList*>NULL)
 
 
 # Reduce by reading all: the other ranks write their chunks, and the root reduces them.
@@ -244,7 +252,7 @@ cdef void write_for_root(Transfer* t) noexcept nogil:
 
 cdef void read_at_root(Transfer* t) noexcept nogil:
     if t.channel.rank == t.operation.root:
-        reduce(t, &t.operation.sends[0], offset(t), t.chunk, 0, NULL, -1)
+        reduce(t, &t.operation.sends[0], offset(t), t.chunk, 0, NULL, NULL)
 
 
 # Allreduce by shares, which is a pipelined reduce-scatter and allgather: each rank reduces one share of a
@@ -273,7 +281,7 @@ cdef void read_by_shares(Transfer* t) noexcept nogil:
     result = buffer_at(t.channel, own, t.channel.data_step + 1) + share_of(t, own)
     cdef bint is_non_temporal = bytes >= t.least_non_temporal
     cdef char* copy = t.reduced.data() if is_non_temporal else result
-    reduce(t, &op.sends[0], start, share, share_of(t, own), copy, -1)
+    reduce(t, &op.sends[0], start, share, share_of(t, own), copy, NULL)
     if is_non_temporal:
         copy_non_temporal(result, copy, bytes)
         finish_non_temporal()
@@ -307,12 +315,13 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
             t.chunk = min(t.chunk, buffer_bytes)
     elif size == 2 and operation.kind in (ALLGATHER, ALLTOALL):
         t.write, t.read = write_first_for_peer, swap_with_peer
+    elif size == 2 and operation.kind == REDUCESCATTER:
+        t.write, t.read = write_first_for_peer, reduce_with_peer
     elif operation.kind == ALLGATHER:
         t.write, t.read = write_chunk, read_allgather
     elif operation.kind == ALLTOALL or operation.kind == REDUCESCATTER:
         t.write, t.read = write_shares, read_alltoall if operation.kind == ALLTOALL else read_reducescatter
-        if size != 2:
-            t.chunk = share_stride(t.channel)
+        t.chunk = share_stride(t.channel)
     elif operation.to_root and (size <= 3 or longest <= t.tuning.most_read_by_all):
         t.write, t.read = write_for_root, read_at_root
     elif size <= 2:

@@ -36,12 +36,15 @@ cdef Host describe_host(int64_t* agreed, int ranks_on_machine, int cores, settin
 
 
 cdef int64_t choose_buffer_bytes(const Host* host, int size, bint is_pair) noexcept:
-    """A step touches about four buffers' worth, which should fit a core's cache. Two ranks gain from half.
+    """A step touches about four buffers' worth, which should fit a core's cache. Two ranks gain from half,
+    and from still less where all cores share the last-level cache.
 
     On an oversubscribed machine each step costs a context switch, so fewer and larger steps are faster. A
     rank may have many pairs, so their buffers stay small.
     """
     cdef int64_t bytes = max(min(host.core_cache_bytes // 4, 512 * KIB) // (2 if size <= 2 else 1), 128 * KIB)
+    if size == 2 and not has_cache_per_core_group():
+        bytes = 64 * KIB
     if host.is_oversubscribed and not is_pair:
         bytes = max(bytes, USUAL_TOTAL_BYTES // (2 * size))
     bytes = host.chunk_bytes or min(bytes, MOST_TOTAL_BYTES // (2 * size))

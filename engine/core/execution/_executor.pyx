@@ -212,7 +212,7 @@ cdef int use_payloads(Executor self, Batch* batch, const Announcement* announcem
     else:
         reduce_range(
             &op.reduction, &op.sends[own if op.kind == REDUCESCATTER else 0], &op.receives[0], 0, op.longest,
-            Contributions(self.payloads.data(), size, own), NULL, -1,
+            Contributions(self.payloads.data(), size, own), NULL, NULL,
         )
     return True
 
