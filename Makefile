@@ -137,7 +137,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	.venv/mpich/bin/python benchmarks/peers.py --samples 5
 	.venv/intel-mpi/bin/python benchmarks/peers.py --samples 5
 	python benchmarks/collectives.py --by-distance --samples 5 --passes 10
-	python benchmarks/collectives.py --samples 5 --passes 6 --fresh allgather broadcast alltoall reducescatter
+	python benchmarks/collectives.py --samples 5 --passes 4 --fresh "out of" allgather broadcast alltoall reducescatter
 	python benchmarks/collectives.py --samples 5 --over-mpi allreduce allgather broadcast alltoall reducescatter
 	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 9 || exit; done
 	for ranks in 2 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --equal-work "4 B" || exit; done
