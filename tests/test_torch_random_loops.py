@@ -128,7 +128,8 @@ class Loop:
         self.is_pending = False
 
     def change(self, is_mid_step=False):
-        edits = ["assign", "append", "add_param_group", "insert", "remove", "replace", "move", "reverse"]
+        additions = ["assign", "append", "add_param_group", "insert"]
+        edits = [*additions, "remove", "replace", "move", "reverse"]
         edits += ["freeze", "unfreeze", "load", "rate", "new optimizer"]
         if is_mid_step or self.is_pending:
             how = self.choose("change", None, daring=edits)
@@ -143,6 +144,8 @@ class Loop:
         parameter, groups = getattr(block, name), optimizer.param_groups
         is_held = any(parameter is each for other in self.optimizers for each in listed(other))
         group = {**groups[0], "params": [parameter]}
+        if self.op == hvd.Sum and not is_held and how in (*additions, "move") and parameter.grad is not None:
+            self.is_sound &= not parameter.grad.any()  # no optimizer has cleared its last sum
         if how in ("freeze", "unfreeze"):
             block.requires_grad_(how == "unfreeze")
         elif how == "load":
