@@ -298,6 +298,19 @@ def test_sparse_gradients_and_reentrant_checkpointing(job):
         assert_same_outcome(rank, size, loop, lambda net: optim.Adagrad(net.parameters(), eps=0.1), model)
 
 
+def test_a_parameter_may_move_to_another_optimizer_after_backward(job):
+    @job.run
+    def _(rank, size):
+        kept, moved, unused = (torch.zeros(1, requires_grad=True) for _ in range(3))
+        old = hvd.DistributedOptimizer(torch.optim.SGD([kept, moved], lr=1), shard_state=True)
+        new = hvd.DistributedOptimizer(torch.optim.SGD([unused], lr=1), shard_state=True)
+        ((kept + moved) * rank**2).backward()
+        new.param_groups[0]["params"].append(old.param_groups[0]["params"].pop())
+        old.step()
+        new.step()
+        assert [kept.item(), moved.item()] == pytest.approx([-sum(k**2 for k in range(size)) / size] * 2)
+
+
 def test_two_optimizers_that_share_parameters(job):
     @job.run
     def _(rank, size):

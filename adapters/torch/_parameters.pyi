@@ -8,6 +8,7 @@ from engine.training.adapter import GradientTracker, Options
 
 class ParameterRecord:
     parameter: torch.Tensor
+    reducers: weakref.WeakSet[ParameterTable]
     owned: tuple[weakref.ref[torch.Tensor], int] | None
 
 class ParameterTable:

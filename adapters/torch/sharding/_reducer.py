@@ -59,8 +59,10 @@ class ShardedReducer(Reducer):
     @not_compiled
     def finish(self, outcome: Outcome) -> None:
         self._deal()
+        # A parameter that was removed after backward() is reduced too, and another optimizer may have it now.
+        held = [each for each in self._records if self in each.reducers]
         super().finish(outcome)
-        sent = (each for each in self._records if id(each.parameter) in self._sent_to)
+        sent = (each for each in dict.fromkeys(self._records + held) if id(each.parameter) in self._sent_to)
         self._reduced = [each for each in sent if each.parameter.grad is not None]
         self.are_scattered, self.are_spent = True, False
         self.follow_owners()
