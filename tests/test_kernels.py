@@ -44,7 +44,7 @@ def test_portable_kernel_scales(dtype):
 @pytest.mark.parametrize("level", LEVELS[1:])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_vector_kernel_matches_portable(level, dtype):
-    shapes = [(1, 67), (2, 0), (2, 1), (2, 63), (2, 1027), (2, halved(dtype)), (3, 1031), (4, 64), (8, 129)]
+    shapes = [(1, 67), (2, 0), (2, 1), (2, 63), (2, 4099), (2, halved(dtype)), (3, 1031), (4, 64), (8, 129)]
     for op in ops_for(dtype):
         for scales in [(1, 1)] if dtype == np.dtype(bool) else [(1, 1), (0.3, 1), (1, -1.7)]:
             for count, length in shapes:

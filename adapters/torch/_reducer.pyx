@@ -164,7 +164,8 @@ cdef class Reducer(ParameterTable):
                 forget_sums([grad])
             elif (index in hooked or index in self._hooks) and is_old_sum(grad):
                 holders = (each for each in _live if id(record.parameter) in map(id, each._listed()))
-                found += [index] * any(each._counts_sums() for each in holders)
+                if any(each._counts_sums() for each in holders):
+                    found.append(index)
         return found
 
     def _counts_sums(self):

@@ -298,8 +298,9 @@ cdef int choose_algorithm(Transfer* t, Operation* operation) except -1 nogil:
     t.index = 0
     for rank in range(size if operation.kind in (ALLGATHER, ALLTOALL) else 1):
         result_bytes += operation.receives[rank].bytes
-    for rank in range(size if operation.kind == ALLTOALL else operation.kind == ALLGATHER):
-        input_bytes += operation.sends[rank].bytes  # these take up the cache too
+    if operation.kind in (ALLGATHER, ALLTOALL):  # their inputs take up the cache too
+        for rank in range(size if operation.kind == ALLTOALL else 1):
+            input_bytes += operation.sends[rank].bytes
     t.has_large_result = result_bytes + input_bytes >= t.tuning.least_non_temporal_result
     t.least_non_temporal = t.tuning.least_non_temporal_chunk
     if result_bytes < t.tuning.least_non_temporal_operation:
