@@ -28,7 +28,7 @@ NAMED_ERRORS = (
     "more than backward_passes_per_step|was changed while it was being reduced|was read before it was reduced"
     "|is already reduced|between backward|between two backward|out of step|has taken over"
     "|number of parameters differs|another optimizer is still reducing|the job has stalled"
-    "|disagree on the owner"
+    "|disagree on the owner|partly reduced gradient"
 )
 
 
@@ -110,12 +110,14 @@ class Loop:
             )
         return checkpoint(block, hidden, use_reentrant=how > 0)
 
-    def accumulate(self):
+    def accumulate(self, may_change=False):
         with self.each_in("no_sync"):
             for _ in range(self.choose("quiet passes", 0, 0, 0, 1)):
                 self.backward()
         short = [] if self.kind == "in one" else [1]  # it needs whole windows before step(closure)
-        for _ in range(self.choose("passes", self.passes, *short, daring=[1, self.passes + 1])):
+        for number in range(self.choose("passes", self.passes, *short, daring=[1, self.passes + 1])):
+            if number and may_change:
+                self.change(is_mid_step=True)
             self.backward()
 
     def clear(self):
@@ -207,7 +209,7 @@ class Loop:
         if how == "closure":
             self.step_with_closures()
             return
-        self.accumulate()
+        self.accumulate(may_change=True)
         self.change(is_mid_step=True)
         grads = [each.grad for each in self.held() if each.grad is not None]
         if how == "look" and 0 in self.ranks:

@@ -326,6 +326,23 @@ def test_two_optimizers_that_share_parameters(job):
         assert_same_outcome(rank, size, loop)
 
 
+def test_two_optimizers_may_share_a_frozen_parameter_that_has_a_gradient_on_one_rank(job):
+    @job.run
+    def _(rank, size):
+        for holder in range(size):
+            shared, first, second, late = (torch.ones(1, requires_grad=True) for _ in range(4))
+            optimizers = [
+                hvd.DistributedOptimizer(torch.optim.SGD(each, lr=1), shard_state=True)
+                for each in ([first, shared], [shared, second, late])
+            ]
+            shared.requires_grad_(False)
+            shared.grad = torch.full((1,), float(size)) if rank == holder else None
+            (first + second + (0 if rank == holder else late)).backward()
+            for each in optimizers:
+                each.step()
+            assert shared.item() == -1
+
+
 @pytest.mark.extended
 def test_a_compiled_step(job):
     @job.run

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -98,6 +99,79 @@ def test_a_parameter_may_move_between_optimizers_that_sum(pair, set_to_none):
                 old.step()
                 new.step()
         assert_equal_models(*nets)
+
+
+def two_optimizers(**options):
+    """Three parameters, of which the old optimizer holds the first two, and a function that moves one."""
+    kept, moved, other = (torch.zeros(1, requires_grad=True) for _ in range(3))
+    old, new = (hvd.DistributedOptimizer(SGD(each, lr=1), **options) for each in ([kept, moved], [other]))
+
+    def move():
+        new.param_groups[0]["params"].append(old.param_groups[0]["params"].pop())
+
+    return kept, moved, other, old, new, move
+
+
+def test_a_parameter_may_move_between_two_passes(pair):
+    @pair.run
+    def _(rank, size):
+        kept, moved, other, old, new, move = two_optimizers(backward_passes_per_step=2)
+        (kept + other + (4 * moved if rank == 0 else 0)).backward()
+        move()
+        (kept + other + moved).backward()
+        old.step()
+        new.step()
+        assert moved.item() == -3
+
+
+def test_a_moved_parameter_is_right_if_a_rank_does_not_reach_its_old_optimizer(pair):
+    @pair.run
+    def _(rank, size):
+        kept, moved, other, old, new, move = two_optimizers()
+        move()
+        moved.grad = torch.full((1,), 4.0 * rank)
+        (other + kept if rank == 0 else other + 0).backward()
+        old.step()
+        new.step()
+        assert moved.item() == -2
+
+
+def test_a_move_after_only_some_ranks_have_sent_the_gradient_is_refused(pair):
+    @pair.run
+    def _(rank, size):
+        kept, moved, other, old, new, move = two_optimizers()
+        (moved if rank == 0 else other + 0).sum().backward()
+        move()
+        kept.sum().backward()
+        with pytest.raises(RuntimeError, match="only some ranks had sent") if rank else nullcontext():
+            old.step()
+
+
+def test_a_sum_that_moves_to_another_optimizer_is_not_summed_again(pair):
+    @pair.run
+    def _(rank, size):
+        kept, moved, other, old, new, move = two_optimizers(op=hvd.Sum, backward_passes_per_step=2)
+        (kept + moved + other).backward()
+        move()
+        old.step()
+        with pytest.raises(RuntimeError, match="is already reduced"):
+            new.step()
+
+
+@pytest.mark.parametrize("clearing", ["none", "in place", "to None"])
+def test_a_discarded_gradient_that_zero_grad_has_missed_is_never_used(pair, clearing):
+    @pair.run
+    def _(rank, size):
+        kept, moved, other, old, new, move = two_optimizers()
+        (kept + moved).backward()
+        move()
+        old.zero_grad()
+        if clearing != "none":
+            new.zero_grad(set_to_none=clearing == "to None")
+        (other + moved * rank).backward()
+        with pytest.raises(RuntimeError, match="partly reduced") if clearing == "none" else nullcontext():
+            new.step()
+        assert moved.item() == (0 if clearing == "none" else -0.5)
 
 
 @pytest.mark.parametrize("form", ["closure", "closure in one", "halves"])

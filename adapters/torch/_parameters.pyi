@@ -8,7 +8,6 @@ from engine.training.adapter import GradientTracker, Options
 
 class ParameterRecord:
     parameter: torch.Tensor
-    reducers: weakref.WeakSet[ParameterTable]
     owned: tuple[weakref.ref[torch.Tensor], int] | None
 
 class ParameterTable:
@@ -27,4 +26,4 @@ class ParameterTable:
     def trained(self) -> dict[str, torch.Tensor]: ...
     def release_parameters(self, key: str) -> None: ...
 
-def note_sharing(tables: Iterable[ParameterTable]) -> None: ...
+def note_changes(tables: Iterable[ParameterTable]) -> None: ...

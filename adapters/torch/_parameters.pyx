@@ -29,14 +29,14 @@ cdef class ParameterRecord:
 # The key is id(parameter). A record keeps its parameter alive, so no id here is stale.
 _records = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-cdef set _listed_twice = set()  # the ids of parameters, when `note_sharing` was last called
+cdef set _listed_twice = set()  # the ids of parameters, when `note_changes` was last called
 
 
-def note_sharing(tables):
-    """Find the parameters that several optimizers list.
+def note_changes(tables):
+    """Find the parameters that several optimizers list, and those that have left one.
 
-    An optimizer rereads its groups only when a pass reaches it. By then, another might have sent the gradient
-    of a parameter that the program has just given to both.
+    An optimizer rereads its groups only when a pass reaches it, which may happen late, or only on some ranks.
+    By then, another might have sent the gradient of a parameter that the program has just given to it.
     """
     cdef ParameterTable table
     cdef set seen = set(), listed
@@ -46,6 +46,7 @@ def note_sharing(tables):
             listed = set(map(id, table._listed()))
             _listed_twice.update(listed & seen)
             seen |= listed
+            table.drop_unless_sent([table._indices[each] for each in table._indices.keys() - listed])
 
 
 def _remove_hooks(hooks):
@@ -104,7 +105,7 @@ cdef class ParameterTable(Gradients):
     def refresh(self):
         """Register new or unfrozen parameters, and return the indices of those that were removed."""
         cdef list listed = []
-        cdef Py_ssize_t trained = 0, position
+        cdef Py_ssize_t expected = 0, position
         cdef bint is_in_order = True  # the groups list the parameters by their indices, as is usual
         for group_number, group in enumerate(self.optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
@@ -117,12 +118,14 @@ cdef class ParameterTable(Gradients):
                     self._hold(index)
                 listed.append(index)
                 if parameter.requires_grad:
-                    trained += 1
+                    expected += 1
                     if self.communicates and index not in self._hooks and not is_lazy(parameter):
                         self._hooks[index] = self._hook(index)
+                elif (<ParameterRecord>self._records[index]).is_shared():
+                    expected += 1  # another optimizer's step may give it a gradient
         count = len(self._records)
         removed = [*range(len(listed), count)] if is_in_order else sorted({*range(count)} - {*listed})
-        self.tracker.expected = trained + len([index for index in removed if index in self.tracker.begun])
+        self.tracker.expected = expected + len([index for index in removed if index in self.tracker.begun])
         return removed
 
     def named(self):
@@ -133,6 +136,11 @@ cdef class ParameterTable(Gradients):
         if self.refresh() or self._has_spare_keys:
             self._renumber()
         return {self.tracker.namespace.name(key): each for key, each in self.named() if each.requires_grad}
+
+    def drop_unless_sent(self, indices):
+        for index in indices:
+            if self.tracker.withdraw(index):
+                self._drop(index)
 
     def release_parameters(self, key):
         self._lost = key

@@ -18,7 +18,8 @@ import weakref
 from torch.utils.hooks import unserializable_hook
 
 from engine.torch._compiler import not_compiled
-from engine.torch._parameters import note_sharing
+from engine.torch._discarded import discarded_error, note_discarded
+from engine.torch._parameters import note_changes
 from engine.torch._passes import NO_TASK, call_at_end, current_task
 from engine.torch._sums import forget_sums, is_old_sum, is_unchanged_sum, note_sums, old_sum_message
 from engine.torch._transfers import RemainderTransfer, SparseTransfer
@@ -28,7 +29,11 @@ from engine.training.adapter import ABSENT, DENSE, Adasum, Average, Product, Sum
 
 
 _live = weakref.WeakSet()
-cdef object _sharing_noted_in = NO_TASK
+cdef object _changes_noted_in = NO_TASK
+
+
+def _holders_of(parameter):
+    return [each for each in _live if id(parameter) in map(id, each._listed())]
 
 
 cdef class Reducer(ParameterTable):
@@ -110,15 +115,15 @@ cdef class Reducer(ParameterTable):
 
     @not_compiled
     def _enter_task(self, task):
-        global _sharing_noted_in
+        global _changes_noted_in
         self._put_back()
         if self.was_cleared():
             self._discard_with_others()
         if not self._is_in_pass:
+            if task != _changes_noted_in:  # once for all optimizers, since each parameter may have its own
+                _changes_noted_in = task
+                note_changes(_live if len(_live) > 1 else ())
             self._start_pass()
-            if task != _sharing_noted_in:  # once for all optimizers, since each parameter may have its own
-                _sharing_noted_in = task
-                note_sharing(_live if len(_live) > 1 else ())
         self._task = task
         call_at_end(self._end_pass)
 
@@ -145,9 +150,7 @@ cdef class Reducer(ParameterTable):
     def _start_pass(self):
         self.stop_guards()
         hooked = set(self._hooks) if self._sums else None
-        for index in self.refresh():
-            if index not in self.tracker.begun:
-                self._drop(index)
+        self.drop_unless_sent(self.refresh())
         self._old_sums = self._find_old_sums(hooked) if self._sums else []
         self._resume_owned_gradients()
         self._is_in_pass = True
@@ -163,8 +166,7 @@ cdef class Reducer(ParameterTable):
             if index not in hooked and index in self._hooks and not is_unchanged_sum(grad):
                 forget_sums([grad])
             elif (index in hooked or index in self._hooks) and is_old_sum(grad):
-                holders = (each for each in _live if id(record.parameter) in map(id, each._listed()))
-                if any(each._counts_sums() for each in holders):
+                if any(each._counts_sums() for each in _holders_of(record.parameter)):
                     found.append(index)
         return found
 
@@ -254,23 +256,47 @@ cdef class Reducer(ParameterTable):
 
     @not_compiled
     def finish(self, outcome):
-        """Close the window, and return once every gradient is reduced."""
+        """Close the window, and return the records of all the gradients that any rank had, once reduced."""
         self.check_in_charge()
         self.stop_guards()
+        hooked = set(self._hooks) if self._sums else None
         has_changed = bool(self.refresh()) or self._has_spare_keys
-        guard_error = self._take_guard_error(is_wanted=True)
+        error = self._take_guard_error(is_wanted=True) or self._old_sum_error(hooked)
+        error = error or discarded_error(self._named_and_listed())
         self._resume_owned_gradients()
         try:
-            self.tracker.finish(self, outcome)
+            indices = self.tracker.finish(self, outcome)
+            error = error or self._move_error(indices)
+            reduced = [self._records[index] for index in indices]
         finally:
             if not self.tracker.begun:  # after Ctrl-C, the window is still open
                 self._open_window()
                 if has_changed:
                     self._renumber()
-        if guard_error is not None:  # it is raised only now, so that no other rank is left waiting
-            raise guard_error
+        if error is not None:  # it is raised only now, so that no other rank is left waiting
+            raise error
         if self._sums:
-            note_sums(each.parameter.grad for each in self._records)
+            note_sums(each.parameter.grad for each in reduced)
+        return reduced
+
+    def _named_and_listed(self):
+        listed = set(map(id, self._listed()))
+        yield from ((key, each) for key, each in self.named() if id(each) in listed)
+
+    def _old_sum_error(self, hooked):
+        """A parameter that has come since the last pass may bring a sum that another optimizer has made."""
+        for index in sorted(self._hooks.keys() - hooked) if self._sums else ():
+            if is_unchanged_sum(self._records[index].parameter.grad):
+                return RuntimeError(old_sum_message(self.tracker.key(index)))
+
+    def _move_error(self, indices):
+        """This rank has sent zeros for a gradient that it had dropped, which matters if that is in use."""
+        for index in sorted(self._dropped.intersection(indices)) if self._dropped else ():
+            if _holders_of(self._records[index].parameter):
+                return RuntimeError(
+                    f"the parameter {self.tracker.key(index)!r} was moved to another optimizer between "
+                    "backward() and step(), and only some ranks had sent its gradient; move it after the step"
+                )
 
     @not_compiled
     def discard(self):
@@ -284,9 +310,17 @@ cdef class Reducer(ParameterTable):
             self.tracker.discard(self, self._may_have_been_sent_elsewhere())
         finally:
             if not self.tracker.begun:
+                self._note_discarded()
                 self._open_window()
         if guard_error is not None:
             raise guard_error
+
+    def _note_discarded(self):
+        cdef ParameterRecord record
+        listed = set(map(id, self._listed()))
+        for record in self._sent:
+            if record.sent is not None and id(record.parameter) not in listed:
+                note_discarded(record.parameter, record.sent)
 
     def _may_have_been_sent_elsewhere(self):
         """Whether another rank may have sent gradients, although this rank reached only shared parameters.

@@ -196,6 +196,13 @@ cdef class GradientTracker:
     cdef bint is_ready(self, index) except -1:
         return index in self._ready
 
+    def withdraw(self, index):
+        """Forget a gradient's passes. Returns False if it is too late, because it may be in flight."""
+        if index in self._ready or (self._used is not None and self._declared[index] != ABSENT):
+            return False
+        self._passes_made.pop(index, None)
+        return True
+
     def is_declared_absent(self, index):
         """Whether this rank has already said in the used-parameter map that it lacks the gradient."""
         return self._used is not None and self._declared[index] == ABSENT
@@ -241,8 +248,8 @@ cdef class GradientTracker:
             self._start_used_map(gradients)
 
     def finish(self, gradients, outcome=Outcome.USED):
-        """End the window with every gradient reduced."""
-        self._close_window(gradients, outcome)
+        """End the window with every gradient reduced, and return the indices of those that any rank had."""
+        return [index for index, form in enumerate(self._close_window(gradients, outcome)) if form]
 
     def discard(self, gradients, must_communicate=False):
         """End the window without using it. Transfers that have started must still complete on all ranks."""
@@ -316,7 +323,7 @@ cdef class GradientTracker:
         cdef Send send
         cdef list unit, forms
         if not self._keys:
-            return
+            return []
         is_wanted = outcome != Outcome.DISCARDED
         try:
             if self._used is None:
@@ -351,6 +358,7 @@ cdef class GradientTracker:
         if is_wanted:
             for transfer in transfers:
                 transfer.deliver(forms)
+        return forms
 
     def _wait_for_transfers(self):
         transfers = [*self._transfers.values(), *self._remainders]

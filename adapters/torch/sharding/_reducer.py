@@ -57,15 +57,13 @@ class ShardedReducer(Reducer):
         super()._start_pass()
 
     @not_compiled
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: Outcome) -> list[ParameterRecord]:
         self._deal()
-        # A parameter that was removed after backward() is reduced too, and another optimizer may have it now.
-        held = [each for each in self._records if self in each.reducers]
-        super().finish(outcome)
-        sent = (each for each in dict.fromkeys(self._records + held) if id(each.parameter) in self._sent_to)
-        self._reduced = [each for each in sent if each.parameter.grad is not None]
+        reduced = super().finish(outcome)
+        self._reduced = [each for each in reduced if id(each.parameter) in self._sent_to]
         self.are_scattered, self.are_spent = True, False
         self.follow_owners()
+        return reduced
 
     @not_compiled
     def follow_owners(self) -> None:
