@@ -1,15 +1,17 @@
 """Time the other collectives, the half types and out-of-place calls in turn with MPI.
 
     python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--equal-work] [--over-mpi]
-        [--fresh] [CASE ...]
+        [--over-tcp] [--fresh] [CASE ...]
 
 A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
 new array for each result too. With --reuse it writes into the same one every time. With --equal-work it does
 so too, but also does two things that the engine cannot leave out: PyTorch makes a tensor for each result, and
-a broadcast's root hears from all ranks, in a barrier. With --over-mpi the engine uses its MPI back end, in
-place of its own shared memory. With --fresh each call of either contender first writes its input again, as a
-program would have. Without that, a rank that reads a peer's input finds it in its own cache, from the call
-before. An allreduce in place writes its input anyway.
+a broadcast's root hears from all ranks, in a barrier. With --fresh each call of either contender first writes
+its input again, as a program would have. Without that, a rank that reads a peer's input finds it in its own
+cache, from the call before. An allreduce in place writes its input anyway.
+
+With --over-tcp both contenders use TCP on loopback, as they would use a network between hosts. With
+--over-mpi the engine uses its MPI back end, in place of its own shared memory or TCP.
 """
 
 import functools
@@ -188,12 +190,12 @@ def with_goal(what: str, label: str) -> Case:
         goal = GOALS_AT_2_RANKS[what][list(SIZES).index(label)]
     elif 8 <= size <= len(os.sched_getaffinity(0)) and what == "allreduce" and nbytes:
         goal = 1.6
-    case.goals = {options.mpi: goal} if goal and not options.over_mpi else {}
+    case.goals = {options.mpi: goal} if goal and not (options.over_mpi or options.over_tcp) else {}
     return case
 
 
 if __name__ == "__main__":
-    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi", "--fresh")
+    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi", "--over-tcp", "--fresh")
     import numpy
     import torch
     from mpi4py import MPI
@@ -203,6 +205,8 @@ if __name__ == "__main__":
     if options.over_mpi:
         os.environ["ENGINE_BACKEND"] = "mpi"
         del os.environ["HOROVOD_RANK"], os.environ["HOROVOD_SIZE"]  # so that MPI gives the ranks
+    elif options.over_tcp:
+        os.environ["ENGINE_BACKEND"] = "gloo"
     hvd.init()
     world, rank, size = MPI.COMM_WORLD, hvd.rank(), hvd.size()
     makers = {

@@ -43,13 +43,16 @@ def isolate() -> None:
         os.execv(only_loopback, [only_loopback, sys.executable, *sys.argv])
 
 
-def launch(ranks: int) -> int:
+def launch(ranks: int, over_tcp: bool) -> int:
     folders = [Path(sys.executable).parent, Path(__file__).parents[1] / ".venv/bin", os.environ["PATH"]]
     mpirun = shutil.which("mpirun", path=os.pathsep.join(map(str, folders)))
     if mpirun is None:
         sys.exit("mpirun was not found; `make bench` installs Open MPI")
-    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm --mca osc sm"
+    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca osc sm --mca btl "
+    flags += "self,tcp --mca btl_tcp_if_include lo" if over_tcp else "self,sm"
     if "Open MPI" not in subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout:
+        if over_tcp:
+            sys.exit("--over-tcp needs Open MPI")
         flags = "-iface lo"
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {
@@ -103,7 +106,9 @@ def start(description: str, *flags: str) -> argparse.Namespace:
     if options.by_distance and options.ranks != 2:
         parser.error("--by-distance needs 2 ranks")
     if "BENCHMARK_STORE" not in os.environ:
-        sys.exit(launch(options.ranks))
+        if over_tcp := getattr(options, "over_tcp", False):
+            isolate()
+        sys.exit(launch(options.ranks, over_tcp))
     from mpi4py import MPI
 
     options.mpi = MPI.get_vendor()[0]

@@ -139,7 +139,7 @@ def test_a_moved_parameter_is_right_if_a_rank_does_not_reach_its_old_optimizer(p
 def test_a_move_after_only_some_ranks_have_sent_the_gradient_is_refused(pair):
     @pair.run
     def _(rank, size):
-        kept, moved, other, old, new, move = two_optimizers()
+        kept, moved, other, old, _, move = two_optimizers()
         (moved if rank == 0 else other + 0).sum().backward()
         move()
         kept.sum().backward()
