@@ -59,6 +59,7 @@ def launch(ranks: int, over_tcp: bool) -> int:
             "ENGINE_JOB_SECRET": secrets.token_hex(32),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "TMPDIR": folder,  # or the files of a job that was killed would stop the next
             "I_MPI_FABRICS": "shm",
             "BENCHMARK_STORE": f"file://{folder}/store",
         }
@@ -87,6 +88,7 @@ def measure(case: Case, samples: int, distance: Callable[[], str]) -> Iterator[t
             times[name] = MPI.COMM_WORLD.allreduce(elapsed, MPI.MAX) / case.calls
             distances.add(distance())
             case.check(name)
+            MPI.COMM_WORLD.Barrier()  # Open MPI sends what it has buffered only while a rank is in its calls
         if sample and len(distances) == 1:
             yield distances.pop(), times
     case.conclude()

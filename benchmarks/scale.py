@@ -16,7 +16,7 @@ from engine.core.negotiation._simulation import SimulatedHost, SimulatedRank
 
 BURSTS = 8
 FLOAT32 = 11
-FRAMING_BYTES = 16  # in each step of an exchange: a notice, and a bundle's length
+HEADER_BYTES, WAKEUP_BYTES = 16, 8  # every step of an exchange but the first has a wakeup too
 
 
 class Cluster:
@@ -53,8 +53,10 @@ class Cluster:
             sent = [host.send(step) for host in self.hosts]
             for target, bundle in sent:
                 self.hosts[target].receive(step, bundle)
-            counts["messages"] += 2
-            counts["bytes"] += FRAMING_BYTES + max(len(bundle) for _, bundle in sent)
+            counts["messages"] += 1 + (step > 0)
+            counts["bytes"] += (
+                HEADER_BYTES + WAKEUP_BYTES * (step > 0) + max(len(bundle) for _, bundle in sent)
+            )
         plans = []
         for host, members in zip(self.hosts, self.members, strict=True):
             heard = host.messages()

@@ -229,6 +229,16 @@ def test_broadcast(job):
                 assert_same(own, sample(root, shape, dtype))
 
 
+def test_a_long_broadcast_from_each_root(job):
+    """Between hosts it goes along a chain."""
+
+    @job.run
+    def _(rank, size):
+        for root in range(size):
+            arrays = [np.arange(size * 35_001, dtype=np.int32) + each for each in (rank, root)]
+            assert_same(engine.broadcast_(arrays[0], root), arrays[1])
+
+
 def test_allgather_with_uneven_rows(job):
     @job.run
     def _(rank, size):
@@ -280,6 +290,32 @@ def test_fused_reducescatters_whose_shares_differ_by_many_chunks(job):
         results = engine.grouped_reducescatter(arrays(rank), op=engine.Sum)
         for result, total in zip(results, totals, strict=True):
             assert_same(result, np.array_split(total, size)[rank])
+
+
+def test_fused_tensors_that_are_long_short_and_strided_in_turn(job):
+    """Over TCP a long run is sent from where it lies, and each rank has its own layouts."""
+
+    @job.run
+    def _(rank, size):
+        lengths = [size * large(each) for each in (30_000, 3, 17_000, 50, 50, 90_000, 16_384, 7)]
+        members = [[sample((i, seed), each) for seed in range(size)] for i, each in enumerate(lengths)]
+        totals = [reduce(each, engine.Max) for each in members]
+
+        def given():
+            return [
+                np.repeat(each[rank], 2)[::2] if (i + rank) % 3 == 0 else each[rank].copy()
+                for i, each in enumerate(members)
+            ]
+
+        for result, total in zip(engine.grouped_allreduce_(given(), op=engine.Max), totals, strict=True):
+            assert_same(result, total)
+        for result, total in zip(engine.grouped_reducescatter(given(), op=engine.Max), totals, strict=True):
+            assert_same(result, np.split(total, size)[rank])
+        for result, each in zip(engine.grouped_allgather(given()), members, strict=True):
+            assert_same(result, np.concatenate(each))
+        handles = [engine.broadcast_async_(each, 0, name=f"fused {i}") for i, each in enumerate(given())]
+        for handle, each in zip(handles, members, strict=True):
+            assert_same(engine.synchronize(handle), each[0])
 
 
 def test_groups_of_mixed_dtypes_and_layouts(job):

@@ -8,22 +8,26 @@ import pytest
 import engine
 from engine.core.tensors._arrays import NUMPY_ARRAYS
 from engine.training.adapter import calls
-from support.ranks import Job
+from support.backends import job_on
 from support.reference import FLOATS, assert_same, ops_for, reduce, sample
 
+SMALL = {"ENGINE_CHUNK_BYTES": 2048}
 JOBS = {
-    "2": (2, {"ENGINE_CHUNK_BYTES": 2048, "ENGINE_NON_TEMPORAL": 0, "ENGINE_SINGLE_COPY": 0}),
-    "2-non-temporal": (2, {"ENGINE_CHUNK_BYTES": 2048, "ENGINE_NON_TEMPORAL": 1, "ENGINE_SINGLE_COPY": 0}),
-    "3-single-copy": (3, {"ENGINE_CHUNK_BYTES": 2048, "ENGINE_SINGLE_COPY": 1}),
+    "2": ("shm", 2, SMALL | {"ENGINE_NON_TEMPORAL": 0, "ENGINE_SINGLE_COPY": 0}),
+    "2-non-temporal": ("shm", 2, SMALL | {"ENGINE_NON_TEMPORAL": 1, "ENGINE_SINGLE_COPY": 0}),
+    "3-single-copy": ("shm", 3, SMALL | {"ENGINE_SINGLE_COPY": 1}),
+    "gloo-2": ("gloo", 2, {"ENGINE_CHUNK_BYTES": 200_000}),
+    "mpich-3": ("mpich", 3, {"ENGINE_DETERMINISTIC": 1}),
 }
-ROWS = [0, 1, 2, 64, 511, 512, 513, 4096, 4100, 9001]  # of 4 bytes; a payload holds about 4,096
+# A row has 4 bytes. A payload holds about 4,096, and over a network up to 16,384.
+ROWS = [0, 1, 2, 64, 511, 512, 513, 4096, 4100, 9001, 16382, 16384, 40_001]
 CALLS = 60
 
 
 @pytest.fixture(scope="module", params=JOBS)
 def job(request):
-    ranks, variables = JOBS[request.param]
-    with Job(ranks, **variables) as job:
+    backend, ranks, variables = JOBS[request.param]
+    with job_on(backend, ranks, **variables) as job:
         yield job
 
 
@@ -72,6 +76,31 @@ def test_alltoall_into_an_output_that_no_peer_can_be_read_into(job, output):
                 result = np.zeros(2 * len(sent), np.float32)[:: 2 if rank == 1 else 1][: len(sent)]
             calls.alltoall(NUMPY_ARRAYS, calls.INTO, (sent, result), "into", engine.global_process_set, None)
             assert_same(result, np.concatenate([np.split(each, size)[rank] for each in inputs]))
+
+
+def test_allgather_into_an_output_that_holds_the_input_at_another_ranks_place(job):
+    @job.run
+    def _(rank, size):
+        inputs = [np.arange(300_000, dtype=np.int32) * size + each for each in range(size)]
+        for place in range(size):
+            output = np.zeros((size, len(inputs[0])), np.int32)
+            output[place] = inputs[rank]
+            pair = output[place], output.reshape(-1)
+            calls.allgather_evenly(NUMPY_ARRAYS, calls.INTO, pair, "into", engine.global_process_set)
+            assert_same(output, np.stack(inputs))
+
+
+def test_payloads_on_either_side_of_their_limits(job):
+    @job.run
+    def _(rank, size):
+        for length in (4094, 4096, 4097, 10_920, 10_923, 16_384, 16_385):
+            for seed in range(2):
+                arrays = [sample([seed, each], (length,)) for each in range(size)]
+                own, total, name = arrays[rank], reduce(arrays, engine.Sum), str(length)
+                assert_same(engine.allreduce(own, name=name, op=engine.Sum), total)
+                assert_same(engine.broadcast(own, size - 1, name=name), arrays[-1])
+                scattered = engine.reducescatter(own, name=name, op=engine.Sum)
+                assert_same(scattered, np.array_split(total, size)[rank])
 
 
 def test_a_small_allreduce_gives_the_same_bits_once_it_is_cached(job):

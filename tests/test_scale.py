@@ -43,5 +43,5 @@ def test_1024_ranks_plan_alike_and_cached_steps_send_little():
     hops, rounds, messages, sent = map(
         int, re.search(r"128 +(\d+) +cached +(\d+) +(\d+) +(\d+)", output).groups()
     )
-    assert (hops, rounds, messages, sent) == (7, 8, 8 * 7 * 2, 8 * 7 * 48)
+    assert (hops, rounds, messages, sent) == (7, 8, 8 * (7 + 6), 8 * (7 * 48 + 6 * 8))
     assert int(re.search(r"cached, skewed +\d+ +\d+ +(\d+)", output)[1]) <= sent

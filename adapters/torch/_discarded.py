@@ -21,13 +21,13 @@ def note_discarded(parameter: torch.Tensor, grad: torch.Tensor) -> None:
     """A hook sees whether the gradient was cleared in place, before a pass adds to it."""
     reference = weakref.ref(grad)
 
-    @unserializable_hook
     @not_compiled
     def before_gradient(_: torch.Tensor) -> None:
         _is_discarded(reference())
 
     if grad not in _discarded:
-        hooks = [parameter.register_hook(before_gradient)] if parameter.requires_grad else []
+        hook = unserializable_hook(before_gradient)
+        hooks = [parameter.register_hook(hook)] if parameter.requires_grad else []
         _discarded[grad] = weakref.finalize(grad, lambda: [each.remove() for each in hooks])
 
 

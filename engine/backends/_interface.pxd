@@ -72,6 +72,7 @@ cdef class Backend:
     cdef bint uses_addresses  # those of an `Operation`
     cdef int64_t payload_limit  # if not 0, messages have that much more room, for a tensor to travel in
     cdef int64_t allreduce_limit  # if not 0, a larger allreduce is faster as an operation
+    cdef int64_t scatter_limit  # the same for an alltoall or a reducescatter
     cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones
 
     cdef char* send_buffer(self) noexcept nogil

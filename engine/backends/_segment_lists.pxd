@@ -77,6 +77,20 @@ cdef inline int64_t bytes_within(const SegmentList* seglist, int64_t offset, int
     return max(0, min(bytes, seglist.bytes - offset))
 
 
+cdef inline bint overlaps(const SegmentList* seglist, const char* start, int64_t bytes) noexcept nogil:
+    """Whether any of the list's contiguous segments shares a byte with that memory."""
+    cdef const char* other
+    cdef size_t i
+    cdef Segment segment
+    for i in range(seglist.segments.size()):
+        segment = seglist.segments[i]
+        if segment.view.data != NULL and segment.view.axes.empty():
+            other = segment.view.data + segment.first
+            if start < other + (segment.end - segment.start) and other < start + bytes:
+                return True
+    return False
+
+
 cdef inline int reset_lists(vector[SegmentList]* lists, size_t count) except -1 nogil:
     cdef size_t i
     if lists.size() < count:  # The vector never shrinks, so that the lists' memory is reused.

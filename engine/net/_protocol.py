@@ -25,7 +25,7 @@ import struct
 from typing import Any
 
 # It covers everything that processes exchange: these messages, announcements and the shared memory's layout.
-PROTOCOL_VERSION = 11
+PROTOCOL_VERSION = 12
 BANNER = b"engine protocol %d\n" % PROTOCOL_VERSION
 CLIENT, SERVER = b"client", b"server"
 PLAIN, TLS, BROKEN = b"p", b"t", b"b"  # the modes; BROKEN means that TLS is wanted and cannot be used

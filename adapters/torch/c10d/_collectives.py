@@ -121,10 +121,17 @@ def all_gather(
 def all_gather_single(
     flags: int, members: ProcessSet, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Started:
-    size, pairs = len(members.ranks), list(zip(inputs, outputs, strict=True))
-    for given, output in pairs:
-        _check_is_multiple("all_gather", "output", output, given, size)
+    pairs = []
+    for given, output in zip(inputs, outputs, strict=True):
+        _check_is_multiple("all_gather", "output", output, given, len(members.ranks))
+        pairs.append((given.detach().clone() if _is_misplaced(given, output, members) else given, output))
     return calls.allgather_evenly(TENSORS, flags | _INTO_GROUP, pairs, None, members), None
+
+
+def _is_misplaced(part: Tensor, whole: Tensor, members: ProcessSet) -> bool:
+    """Whether the two overlap, and the part is not this rank's own, as it is in a call in place."""
+    is_own = part.data_ptr() == whole.data_ptr() + (members.rank() or 0) * part.nbytes
+    return not (is_own and part.is_contiguous() and whole.is_contiguous()) and may_overlap(part, whole)
 
 
 def _check_is_multiple(call: str, role: str, whole: Tensor, part: Tensor, size: int) -> None:
@@ -154,9 +161,10 @@ def reduce_scatter(
 def reduce_scatter_single(
     flags: int, members: ProcessSet, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
 ) -> Started:
-    pairs = list(zip(inputs, outputs, strict=True))
-    for given, output in pairs:
+    pairs = []
+    for given, output in zip(inputs, outputs, strict=True):
         _check_is_multiple("reduce_scatter", "input", given, output, len(members.ranks))
+        pairs.append((given.detach().clone() if _is_misplaced(output, given, members) else given, output))
     flags |= _INTO_GROUP
     return calls.reducescatter(TENSORS, flags, pairs, None, members, *_reduction(op)), None
 

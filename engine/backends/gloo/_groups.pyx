@@ -20,11 +20,6 @@ cdef extern from "engine/backends/gloo/transport.hpp" namespace "gloo" nogil:
         AllgathervOptions(shared_ptr[Context]) except +
         void setOutput(char*, vector[size_t]) except +
 
-    cppclass AlltoallvOptions:
-        AlltoallvOptions(shared_ptr[Context]) except +
-        void setInput(char*, vector[int64_t]) except +
-        void setOutput(char*, vector[int64_t]) except +
-
     cppclass BroadcastOptions:
         BroadcastOptions(shared_ptr[Context]) except +
         void setOutput(char*, size_t) except +
@@ -44,7 +39,6 @@ cdef extern from "engine/backends/gloo/transport.hpp" namespace "gloo" nogil:
         void setAlgorithm(Algorithm)
 
     void allgatherv(AllgathervOptions&) except +
-    void alltoallv(AlltoallvOptions&) except +
     void broadcast(BroadcastOptions&) except +
     void allreduce(AllreduceOptions&) except +
 
@@ -84,19 +78,6 @@ cdef class GlooGroup(Group):
         options.reset(new AllgathervOptions(self.context))
         options.get().setOutput(data, sizes)
         allgatherv(options.get()[0])
-        return 0
-
-    cdef int alltoall(
-        self, const char* sent, const int64_t* sent_counts, char* received, const int64_t* received_counts
-    ) except -1 nogil:
-        cdef unique_ptr[AlltoallvOptions] options
-        cdef vector[int64_t] sizes
-        options.reset(new AlltoallvOptions(self.context))
-        sizes.assign(sent_counts, sent_counts + self.size)
-        options.get().setInput(<char*>sent, sizes)
-        sizes.assign(received_counts, received_counts + self.size)
-        options.get().setOutput(received, sizes)
-        alltoallv(options.get()[0])
         return 0
 
     cdef int broadcast(self, char* data, int64_t bytes, int root) except -1 nogil:

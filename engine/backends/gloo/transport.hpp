@@ -4,7 +4,6 @@
 
 #include <gloo/allgatherv.h>
 #include <gloo/allreduce.h>
-#include <gloo/alltoallv.h>
 #include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>

@@ -14,9 +14,6 @@ cdef struct Api:
     int (*iallgatherv)(
         const void*, int, Handle, void*, const int*, const int*, Handle, Handle, Handle*
     ) noexcept nogil
-    int (*ialltoallv)(
-        const void*, const int*, const int*, Handle, void*, const int*, const int*, Handle, Handle, Handle*
-    ) noexcept nogil
     int (*ibcast)(void*, int, Handle, int, Handle, Handle*) noexcept nogil
     int (*iallreduce)(const void*, void*, int, Handle, Handle, Handle, Handle*) noexcept nogil
     int (*test)(Handle*, int*, Status*) noexcept nogil

@@ -28,7 +28,6 @@ cdef int load(MPI) except -1:
     (<void**>&api.isend)[0] = find(library, "MPI_Isend")
     (<void**>&api.irecv)[0] = find(library, "MPI_Irecv")
     (<void**>&api.iallgatherv)[0] = find(library, "MPI_Iallgatherv")
-    (<void**>&api.ialltoallv)[0] = find(library, "MPI_Ialltoallv")
     (<void**>&api.ibcast)[0] = find(library, "MPI_Ibcast")
     (<void**>&api.iallreduce)[0] = find(library, "MPI_Iallreduce")
     (<void**>&api.test)[0] = find(library, "MPI_Test")

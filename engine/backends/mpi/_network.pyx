@@ -15,7 +15,6 @@ from engine.backends.mpi._api cimport (
     DATA_TAG, SHUTDOWN_TAG, Handle, Status, api, cancel, check, handle_of, load, still_in_use,
 )
 from engine.backends.network._control cimport Control
-from engine.backends.network._pair cimport PairGroup
 from engine.backends.network._transport cimport Group, Network, Transport
 
 from engine.net._mpi import among
@@ -117,7 +116,7 @@ cdef class MpiTransport(Transport):
 
     cdef Group group(self, list members):
         if self.is_pair:
-            return PairGroup(self, self.rank)
+            return None
         if len(members) < <int>self.members.size():
             self.communicators.append(among(self.communicators[0], members))
         return MpiGroup(self, self.communicators[-1], members)
@@ -179,29 +178,24 @@ cdef class MpiGroup(Group):
     cdef MpiTransport transport
     cdef Handle communicator
     cdef int done
-    cdef vector[int] layouts  # the counts and displacements of the sends, and then of the receives
+    cdef vector[int] counts
+    cdef vector[int] displacements
 
     def __cinit__(self, MpiTransport transport, communicator, list members):
         self.transport = transport
         self.communicator = handle_of(communicator)
         self.rank = members.index(transport.rank)
         self.size = len(members)
-        self.layouts.resize(4 * self.size)
+        self.counts.resize(self.size)
+        self.displacements.resize(self.size)
 
     cdef int allgather(self, char* data, const int64_t* counts) except -1 nogil:
-        cdef int* layout = lay_out(self, 0, counts)
+        cdef int start = 0, member
+        for member in range(self.size):
+            self.counts[member], self.displacements[member] = counts[member], start
+            start += counts[member]
         return finish(self, api.iallgatherv(
-            api.in_place, 0, api.byte, data, layout, layout + self.size, api.byte, self.communicator,
-            track(self.transport, &self.done),
-        ))
-
-    cdef int alltoall(
-        self, const char* sent, const int64_t* sent_counts, char* received, const int64_t* received_counts
-    ) except -1 nogil:
-        cdef int* out = lay_out(self, 0, sent_counts)
-        cdef int* back = lay_out(self, 1, received_counts)
-        return finish(self, api.ialltoallv(
-            sent, out, out + self.size, api.byte, received, back, back + self.size, api.byte,
+            api.in_place, 0, api.byte, data, self.counts.data(), self.displacements.data(), api.byte,
             self.communicator, track(self.transport, &self.done),
         ))
 
@@ -216,16 +210,6 @@ cdef class MpiGroup(Group):
             api.in_place, data, bytes // (4 if is_single else 8), api.float32 if is_single else api.float64,
             api.sum, self.communicator, track(self.transport, &self.done),
         ))
-
-
-cdef int* lay_out(MpiGroup self, int side, const int64_t* counts) noexcept nogil:
-    cdef int* layout = self.layouts.data() + 2 * side * self.size
-    cdef int start = 0, member
-    for member in range(self.size):
-        layout[member] = counts[member]
-        layout[self.size + member] = start
-        start += counts[member]
-    return layout
 
 
 cdef int finish(MpiGroup self, int code) except -1 nogil:

@@ -19,7 +19,14 @@ from engine.backends.network._transport cimport Group, Network, Transport
 
 
 cdef enum:
-    CHUNK_BYTES = 1 << 20
+    # A chunk grows with the hosts. Otherwise the steps of a ring would shrink, and its time go in latency.
+    CHUNK_BYTES_FOR_HOST = 128 << 10
+    LEAST_CHUNK_BYTES = 1 << 20
+    MOST_CHUNK_BYTES = 16 << 20
+    # A few members may send this much in a round, all together, and so save a message's latency.
+    PAYLOAD_BYTES = 128 << 10
+    # Where a payload sends more bytes than the operation would, it stays this small.
+    SMALL_PAYLOAD_BYTES = 16 << 10
 
 
 @cython.final
@@ -109,20 +116,24 @@ cdef int run_operation(void* backend) except -1 nogil:
     return (<NetworkBackend>backend).everyone.run(operation)
 
 
+cdef int64_t chunk_for(int64_t hosts) noexcept:
+    return min(max(hosts * CHUNK_BYTES_FOR_HOST, <int64_t>LEAST_CHUNK_BYTES), <int64_t>MOST_CHUNK_BYTES)
+
+
 cdef class NetworkFabric(Fabric):
     """A process set that lies on one host gets that host's shared-memory back end."""
 
     cdef Fabric host
     cdef Network network
     cdef list hosts  # the number of each rank's host
-    cdef int64_t chunk_bytes
+    cdef int64_t chunk_bytes  # or 0, to choose for each process set
     cdef bint deterministic
 
     def __cinit__(self, Network network, list hosts, int64_t chunk_bytes, bint deterministic):
         self.network = network
         self.host = network.host
         self.hosts = hosts
-        self.chunk_bytes = (chunk_bytes + 63) // 64 * 64 or CHUNK_BYTES
+        self.chunk_bytes = (chunk_bytes + 63) // 64 * 64
         self.deterministic = deterministic
         self.rank = self.host.rank
         self.size = len(hosts)
@@ -145,7 +156,8 @@ cdef class NetworkFabric(Fabric):
         # one rank alone.
         cdef list hosts = list(by_host.values())
         cdef Transport transport = self.network.connect(ranks, number, is_pair)
-        cdef Group everyone = transport.group(list(range(len(ranks)))), rail = None
+        cdef list all_members = list(range(len(ranks)))
+        cdef Group everyone = transport.group(all_members), rail = None
         cdef int local_rank = local_ranks.index(self.rank)
         cdef bint is_on_rail = local_rank < min(map(len, hosts))
         cdef list rail_members = [members[local_rank] for members in hosts] if is_on_rail else []
@@ -153,28 +165,34 @@ cdef class NetworkFabric(Fabric):
             rail = transport.group(rail_members)
 
         cdef int own_host = list(by_host).index(self.hosts[self.rank])
+        cdef int64_t chunk = self.chunk_bytes or chunk_for(len(hosts))
         cdef NetworkBackend backend = NetworkBackend()
         backend.rank = ranks.index(self.rank)
         backend.size = len(ranks)
-        backend.message_limit = message_limit
+        if not is_hierarchical and len(ranks) * SMALL_PAYLOAD_BYTES < PAYLOAD_BYTES:
+            backend.payload_limit = PAYLOAD_BYTES // len(ranks) // 8 * 8
+            backend.allreduce_limit = backend.payload_limit if len(ranks) == 2 else SMALL_PAYLOAD_BYTES
+            backend.scatter_limit = SMALL_PAYLOAD_BYTES
+        backend.message_limit = message_limit = message_limit + backend.payload_limit
         backend.transport = transport
         backend.uses_network = True
-        backend.everyone = self.flat(transport, everyone)
+        backend.everyone = FlatCollectives(
+            transport, everyone, all_members, backend.rank, chunk, self.deterministic
+        )
         if is_on_rail:
-            backend.quantized = QuantizedAllreduce(transport, rail_members, own_host, self.chunk_bytes)
+            backend.quantized = QuantizedAllreduce(transport, rail_members, own_host, chunk)
         if is_hierarchical:
             backend.forbids_payloads = self.deterministic
             inside = self.host.connect(local_ranks, message_limit, number, is_pair)
             backend.local = LocalGroup(inside, transport)
-            on_rail = None if rail is None else self.flat(transport, rail)
+            on_rail = None
+            if is_on_rail:
+                on_rail = FlatCollectives(transport, rail, rail_members, own_host, chunk, self.deterministic)
             backend.hierarchical = HierarchicalCollectives(
                 backend.local, backend.everyone, on_rail, backend.quantized, hosts, own_host
             )
         backend.rounds = Rounds(transport, backend.local, hosts, own_host, message_limit)
         return backend
-
-    cdef FlatCollectives flat(self, Transport transport, Group group):
-        return FlatCollectives(transport, group, self.chunk_bytes, self.deterministic)
 
     cdef int mark_alive(self) except -1 nogil:
         return self.host.mark_alive()

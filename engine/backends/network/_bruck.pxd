@@ -1,7 +1,12 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Merge, Message
+
+
+cdef struct Entry:  # followed by the message, padded to 8 bytes
+    uint32_t repeats
+    uint32_t bytes
 
 
 cdef class BruckAllgather:
@@ -18,5 +23,6 @@ cdef class BruckAllgather:
     cdef int received_in(self, int step) noexcept nogil
     cdef int64_t most_bytes(self, int count, int64_t message_limit) noexcept nogil
     cdef int pack(self, const Message* messages, int count, vector[char]* packet) except -1 nogil
-    cdef int unpack(self, const vector[char]* packet, int count) except -1 nogil
+    cdef int64_t pack_in_place(self, Entry* entry, int64_t bytes) noexcept nogil
+    cdef int unpack(self, const char* packet, int64_t bytes, int count) except -1 nogil
     cdef void deliver(self, Message* messages) noexcept nogil

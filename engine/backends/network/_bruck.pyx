@@ -7,13 +7,7 @@ most ranks send the same message. Messages that differ make one run too, if `mer
 """
 
 cimport cython
-from libc.stdint cimport uint32_t
 from libc.string cimport memcmp, memcpy
-
-
-cdef struct Entry:  # followed by the message, padded to 8 bytes
-    uint32_t repeats
-    uint32_t bytes
 
 
 cdef inline int64_t entry_bytes(int64_t message_bytes) noexcept nogil:
@@ -50,9 +44,9 @@ cdef class BruckAllgather:
         return count * entry_bytes(message_limit)
 
     cdef int pack(self, const Message* messages, int count, vector[char]* packet) except -1 nogil:
+        """The packet is added to whatever the vector holds."""
         cdef size_t at = 0
         cdef int i
-        packet.clear()
         for i in range(count):
             if i == 0 or not (
                 are_equal(messages[i], messages[i - 1]) or merge_last(self, packet, at, messages[i])
@@ -64,10 +58,15 @@ cdef class BruckAllgather:
             (<Entry*>(packet.data() + at)).repeats += 1
         return 0
 
-    cdef int unpack(self, const vector[char]* packet, int count) except -1 nogil:
+    cdef int64_t pack_in_place(self, Entry* entry, int64_t bytes) noexcept nogil:
+        """Make a packet of the one message that follows the entry, and return its length."""
+        entry[0] = Entry(1, bytes)
+        return entry_bytes(bytes)
+
+    cdef int unpack(self, const char* packet, int64_t bytes, int count) except -1 nogil:
         """Add the packet's `count` messages to those held. They point into the packet, which must stay."""
-        cdef const char* at = packet.const_data()
-        cdef const char* end = at + packet.size()
+        cdef const char* at = packet
+        cdef const char* end = at + bytes
         cdef Entry entry
         while end - at >= <int64_t>sizeof(Entry):
             entry = (<const Entry*>at)[0]

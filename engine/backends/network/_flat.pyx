@@ -10,24 +10,28 @@ cimport cython
 from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
 from engine.backends._reduction cimport AVERAGE, FLOAT32, FLOAT64, SUM, Operands, apply_reduction, stage_of
 from engine.backends._segment_lists cimport (
-    Contributions, address_of_range, bytes_within, copy_range, read_range, reduce_range, write_range,
+    address_of_range, bytes_within, copy_range, extend_by_range, read_range, reset_lists, write_range,
 )
 from engine.backends.network._buffers cimport reserve, share_bytes, within
 
 
+cdef enum:
+    MOST_DIRECT_MEMBERS = 8  # More of them gather in the library's ring, which needs only two connections.
+    PIECE_BYTES = 128 << 10  # A member of a chain passes this much on at a time.
+
+
 @cython.final
 cdef class FlatCollectives:
-    def __cinit__(self, Transport transport, Group group, int64_t chunk, bint deterministic):
+    def __cinit__(
+        self, Transport transport, Group group, list members, int rank, int64_t chunk, bint deterministic
+    ):
         self.transport = transport
         self.group = group
+        self.rank, self.size = rank, len(members)
+        self.exchange = DirectExchange(transport, members, rank, share_bytes(chunk, self.size))
         self.chunk = chunk
         self.deterministic = deterministic
-        self.sent.resize(group.size)
-        self.received.resize(group.size)
-        self.parts.resize(group.size)
-
-    cdef int64_t part_bytes(self) noexcept nogil:
-        return share_bytes(self.chunk, self.group.size)
+        self.counts.resize(self.size)
 
     cdef int run(self, Operation* op) except -1 nogil:
         if op.kind == ALLREDUCE:
@@ -35,7 +39,7 @@ cdef class FlatCollectives:
                 &op.reduction, &op.sends[0], &op.receives[0], op.root if op.to_root else <int>ALL
             )
         if op.kind == BROADCAST:
-            return self.broadcast(&op.sends[0], &op.receives[0], op.root)
+            return self.broadcast(&op.sends[0], &op.receives[0], op.root, op.longest)
         if op.kind == ALLTOALL:
             return self.alltoall(op)
         return allgather(self, op) if op.kind == ALLGATHER else reducescatter(self, op)
@@ -44,209 +48,184 @@ cdef class FlatCollectives:
         self, const Reduction* reduction, SegmentList* source, SegmentList* target, int root
     ) except -1 nogil:
         """Only the root gets the result, unless the root is ALL."""
+        if self.size == 2:
+            return reduce_in_pair(self, reduction, source, target, root)
         cdef bint adds_reals = reduction.op in (SUM, AVERAGE) and reduction.dtype in (FLOAT32, FLOAT64)
         cdef int64_t offset = 0, bytes
         while offset < source.bytes:
             bytes = bytes_within(source, offset, self.chunk)
-            if self.group.size == 2:
-                reduce_in_pair(self, reduction, source, target, offset, bytes, root)
-            elif root == ALL and adds_reals and not self.deterministic:
+            if root == ALL and adds_reals and not self.deterministic:
                 sum_in_library(self, reduction, source, target, offset, bytes)
             else:
                 reduce_by_shares(self, reduction, source, target, offset, bytes, root)
             offset += bytes
-            after_chunk(self.transport, offset < source.bytes)
+            self.transport.after_chunk(offset < source.bytes)
         return 0
 
-    cdef int broadcast(self, SegmentList* source, SegmentList* target, int root) except -1 nogil:
-        cdef int64_t offset = 0, bytes
-        cdef char* data
-        while offset < source.bytes:
-            bytes = bytes_within(source, offset, self.chunk)
-            if self.group.rank == root:
-                self.group.broadcast(send_buffer(self, source, offset, bytes), bytes, root)
-                copy_range(source, target, offset, bytes)
-            else:
-                data = receive_buffer(self, target, offset, bytes)
-                self.group.broadcast(data, bytes, root)
-                unpack(self, target, offset, bytes, data)
-            offset += bytes
-            after_chunk(self.transport, offset < source.bytes)
-        return 0
+    cdef int broadcast(
+        self, SegmentList* source, SegmentList* target, int root, int64_t total
+    ) except -1 nogil:
+        """`total` is the bytes of this call and of those that belong with it, for choosing the algorithm."""
+        if self.size > 2:
+            return broadcast_chunks(self, source, target, root, total >= self.size * <int64_t>PIECE_BYTES)
+        self.exchange.clear()
+        if self.rank == root:
+            self.exchange.sends[0] = self.exchange.sends[1] = source
+        self.exchange.receives[root] = target
+        return self.exchange.copy()
 
     cdef int alltoall(self, Operation* op) except -1 nogil:
-        cdef int64_t part = self.part_bytes(), offset = 0
-        cdef int own = self.group.rank, member
-        while offset < op.longest:
-            for member in range(self.group.size):
-                self.received[member] = bytes_within(&op.receives[member], offset, part)
-            exchange_parts(self, op, offset)
-            copy_range(&op.sends[own], &op.receives[own], offset, part)
-            for member in range(self.group.size):
-                if member != own:
-                    write_range(&op.receives[member], offset, part, self.parts[member])
-            offset += part
-            after_chunk(self.transport, offset < op.longest)
-        return 0
+        cdef int member
+        for member in range(self.size):
+            self.exchange.sends[member] = &op.sends[member]
+            self.exchange.receives[member] = &op.receives[member]
+        return self.exchange.copy()
 
 
-cdef int after_chunk(Transport transport, bint more) except -1 nogil:
-    """Pause between chunks, so that other process sets and signal handlers can run."""
-    transport.moved = True
-    return transport.pause() if more else 0
-
-
-cdef char* send_buffer(
+cdef char* room_for(
     FlatCollectives self, SegmentList* seglist, int64_t offset, int64_t bytes
 ) except NULL nogil:
-    """Return a range as contiguous memory: the tensor's own if possible, and otherwise a packed copy."""
+    """Return contiguous memory for a range: the tensor's own if possible, and otherwise the buffer."""
     cdef char* data = address_of_range(seglist, offset, bytes) if self.transport.is_zero_copy else NULL
-    if data == NULL:
-        data = reserve(&self.outgoing, bytes)
-        read_range(seglist, offset, bytes, data)
-    return data
-
-
-cdef char* receive_buffer(
-    FlatCollectives self, SegmentList* seglist, int64_t offset, int64_t bytes
-) except NULL nogil:
-    """Return contiguous memory in which to receive a range. The caller must call `unpack` afterwards."""
-    cdef char* data = address_of_range(seglist, offset, bytes) if self.transport.is_zero_copy else NULL
-    return data if data != NULL else reserve(&self.incoming, bytes)
+    return data if data != NULL else reserve(&self.buffer, bytes)
 
 
 cdef void unpack(
     FlatCollectives self, SegmentList* seglist, int64_t offset, int64_t bytes, const char* data
 ) noexcept nogil:
-    if data == self.incoming.memory.data():
+    if data == self.buffer.memory.data():
         write_range(seglist, offset, bytes, data)
 
 
-cdef int alltoall_into_parts(FlatCollectives self, const char* data) except -1 nogil:
-    cdef int64_t bytes = 0, count
-    cdef int member
-    for count in self.received:
-        bytes += count
-    cdef char* incoming = reserve(&self.incoming, bytes)
-    self.group.alltoall(data, self.sent.data(), incoming, self.received.data())
-    for member in range(self.group.size):
-        self.parts[member] = incoming
-        incoming += self.received[member]
+cdef int broadcast_chunks(
+    FlatCollectives self, SegmentList* source, SegmentList* target, int root, bint in_chain
+) except -1 nogil:
+    """The library's tree takes fewer hops than a chain, but its root sends the data once for each level."""
+    cdef int64_t offset = 0, bytes
+    cdef char* data
+    while offset < source.bytes:
+        bytes = bytes_within(source, offset, self.chunk)
+        data = room_for(self, source if self.rank == root else target, offset, bytes)
+        if self.rank == root and data == self.buffer.memory.data():
+            read_range(source, offset, bytes, data)
+        if in_chain:
+            pass_along_chain(self, data, bytes, root)
+        else:
+            self.group.broadcast(data, bytes, root)
+        if self.rank == root:
+            copy_range(source, target, offset, bytes)
+        else:
+            unpack(self, target, offset, bytes, data)
+        offset += bytes
+        self.transport.after_chunk(offset < source.bytes)
     return 0
 
 
-cdef int exchange_parts(FlatCollectives self, Operation* op, int64_t offset) except -1 nogil:
-    """Send each other member a part of its segment list.
-
-    The caller has put the sizes to expect in `received`.
-    """
-    cdef int64_t part = self.part_bytes(), bytes = 0
-    cdef int own = self.group.rank, member
-    for member in range(self.group.size):
-        self.sent[member] = 0 if member == own else bytes_within(&op.sends[member], offset, part)
-        bytes += self.sent[member]
-    self.received[own] = 0
-    cdef char* data = reserve(&self.outgoing, bytes)
-    for member in range(self.group.size):
-        read_range(&op.sends[member], offset, self.sent[member], data)
-        data += self.sent[member]
-    return alltoall_into_parts(self, data - bytes)
-
-
-cdef inline Contributions contributions(FlatCollectives self) noexcept nogil:
-    return Contributions(self.parts.data(), self.group.size, self.group.rank)
+cdef int pass_along_chain(FlatCollectives self, char* data, int64_t bytes, int root) except -1 nogil:
+    cdef int previous = self.exchange.members[(self.rank + self.size - 1) % self.size]
+    cdef int following = self.exchange.members[(self.rank + 1) % self.size]
+    cdef int pieces = (bytes + PIECE_BYTES - 1) // PIECE_BYTES, piece
+    cdef bint is_last = (self.rank + 1) % self.size == root
+    cdef int64_t at
+    self.received = self.sent = 0
+    for piece in range(pieces):
+        at = piece * <int64_t>PIECE_BYTES
+        if self.rank != root:  # one at a time, since MPI may complete several receives in any order
+            self.transport.receive(previous, data + at, within(bytes, at, PIECE_BYTES), &self.received)
+            self.transport.wait(&self.received, piece + 1)
+        if not is_last:
+            self.transport.send(following, data + at, within(bytes, at, PIECE_BYTES), &self.sent)
+    return self.transport.wait(&self.sent, 0 if is_last else pieces)
 
 
 cdef int allgather(FlatCollectives self, Operation* op) except -1 nogil:
-    cdef int64_t part = self.part_bytes(), offset = 0, bytes, own_start = 0
+    cdef int member
+    if self.size > (MOST_DIRECT_MEMBERS if self.transport.is_zero_copy else 2):
+        return allgather_in_library(self, op)
+    for member in range(self.size):
+        self.exchange.sends[member] = &op.sends[0]
+        self.exchange.receives[member] = &op.receives[member]
+    return self.exchange.copy()
+
+
+cdef int allgather_in_library(FlatCollectives self, Operation* op) except -1 nogil:
+    cdef int64_t part = self.exchange.part_bytes, offset = 0, bytes, own_start = 0
     cdef char* data
     cdef int member
     while offset < op.longest:
         bytes = 0
-        for member in range(self.group.size):
-            if member == self.group.rank:
+        for member in range(self.size):
+            if member == self.rank:
                 own_start = bytes
-            self.received[member] = bytes_within(&op.receives[member], offset, part)
-            bytes += self.received[member]
-        data = reserve(&self.incoming, bytes)
+            self.counts[member] = bytes_within(&op.receives[member], offset, part)
+            bytes += self.counts[member]
+        data = reserve(&self.buffer, bytes)
         read_range(&op.sends[0], offset, part, data + own_start)
-        self.group.allgather(data, self.received.data())
-        for member in range(self.group.size):
+        self.group.allgather(data, self.counts.data())
+        for member in range(self.size):
             write_range(&op.receives[member], offset, part, data)
-            data += self.received[member]
+            data += self.counts[member]
         offset += part
-        after_chunk(self.transport, offset < op.longest)
+        self.transport.after_chunk(offset < op.longest)
     return 0
 
 
 cdef int reducescatter(FlatCollectives self, Operation* op) except -1 nogil:
-    cdef SegmentList* own = &op.sends[self.group.rank]
-    cdef int64_t part = self.part_bytes(), offset = 0
-    while offset < op.longest:
-        self.received.assign(self.group.size, bytes_within(own, offset, part))
-        exchange_parts(self, op, offset)
-        reduce_range(&op.reduction, own, &op.receives[0], offset, part, contributions(self), NULL, NULL)
-        offset += part
-        after_chunk(self.transport, offset < op.longest)
-    return 0
+    cdef int member
+    self.exchange.clear()
+    for member in range(self.size):
+        self.exchange.sends[member] = &op.sends[member]
+    return self.exchange.reduce(&op.reduction, &op.receives[0])
 
 
-# Three ways to allreduce a chunk
+# Three ways to allreduce
 
 cdef int reduce_in_pair(
-    FlatCollectives self, const Reduction* reduction, SegmentList* source, SegmentList* target,
-    int64_t offset, int64_t bytes, int root,
+    FlatCollectives self, const Reduction* reduction, SegmentList* source, SegmentList* target, int root
 ) except -1 nogil:
-    """Two members swap their chunks and both reduce. That sends no more than a ring, and takes one step."""
-    cdef int own = self.group.rank
-    self.sent[own] = self.received[own] = 0
-    self.sent[1 - own] = 0 if root == own else bytes
-    self.received[1 - own] = 0 if root == 1 - own else bytes
-    alltoall_into_parts(self, send_buffer(self, source, offset, bytes))
-    if root != 1 - own:
-        reduce_range(reduction, source, target, offset, bytes, contributions(self), NULL, NULL)
-    return 0
+    """Two members swap their values and both reduce. That sends no more than a ring, and takes one step."""
+    cdef int member
+    self.exchange.clear()
+    for member in range(2):
+        if root == <int>ALL or root == member:
+            self.exchange.sends[member] = source
+    return self.exchange.reduce(reduction, target)
 
 
 cdef int reduce_by_shares(
     FlatCollectives self, const Reduction* reduction, SegmentList* source, SegmentList* target,
     int64_t offset, int64_t bytes, int root,
 ) except -1 nogil:
-    """Reduce-scatter and allgather: each member reduces one share, and distributes the result."""
-    cdef int64_t share = share_bytes(bytes, self.group.size)
+    """Reduce-scatter and allgather: each member reduces one share of a chunk, and distributes the result.
+
+    It keeps that result in the buffer, because a rank that has joined has no tensor for it.
+    """
     cdef int member
-    for member in range(self.group.size):
-        self.sent[member] = within(bytes, member * share, share)
-    cdef int64_t start = min(self.group.rank * share, bytes), end = start + self.sent[self.group.rank]
-    self.received.assign(self.group.size, end - start)
-    alltoall_into_parts(self, send_buffer(self, source, offset, bytes))
-    cdef char* results = reserve(&self.outgoing, bytes)
-    reduce_range(
-        reduction, source, target, offset + start, end - start, contributions(self), results + start, NULL
-    )
-    if root != ALL:
-        return gather_shares(self, results + start, target, offset, root)
-    self.group.allgather(results, self.sent.data())
-    write_range(target, offset, start, results)
-    write_range(target, offset + end, bytes - end, results + end)
-    return 0
+    list_shares(self, source, offset, bytes)
+    self.exchange.clear()
+    for member in range(self.size):
+        self.exchange.sends[member] = &self.shares[member]
+    reserve(&self.buffer, self.shares[self.rank].bytes)
+    self.exchange.reduce(reduction, &self.buffer.seglist)
+
+    list_shares(self, target, offset, bytes)
+    self.exchange.clear()
+    for member in range(self.size):
+        if root == <int>ALL or root == member:
+            self.exchange.sends[member] = &self.buffer.seglist
+        if root == <int>ALL or root == self.rank:
+            self.exchange.receives[member] = &self.shares[member]
+    return self.exchange.copy()
 
 
-cdef int gather_shares(
-    FlatCollectives self, const char* own, SegmentList* target, int64_t offset, int root
-) except -1 nogil:
-    """Gather the reduced shares at the root. On entry, `sent` holds their sizes."""
-    cdef int64_t own_bytes = self.sent[self.group.rank]
+cdef int list_shares(FlatCollectives self, SegmentList* whole, int64_t offset, int64_t bytes) except -1 nogil:
+    cdef int64_t share = share_bytes(bytes, self.size)
     cdef int member
-    self.received.swap(self.sent)
-    self.sent.assign(self.group.size, 0)
-    self.sent[root] = own_bytes
-    if self.group.rank != root:
-        self.received.assign(self.group.size, 0)
-    alltoall_into_parts(self, own)
-    for member in range(self.group.size):
-        write_range(target, offset, self.received[member], self.parts[member])
-        offset += self.received[member]
+    reset_lists(&self.shares, self.size)
+    for member in range(self.size):
+        extend_by_range(
+            &self.shares[member], whole, offset + member * share, within(bytes, member * share, share)
+        )
     return 0
 
 
@@ -256,7 +235,7 @@ cdef int sum_in_library(
 ) except -1 nogil:
     """Use the library's allreduce. It needs fewer connections, but its bits depend on an element's offset."""
     cdef Reduction adding = stage_of(reduction[0], False, False)
-    cdef char* data = receive_buffer(self, target, offset, bytes)
+    cdef char* data = room_for(self, target, offset, bytes)
     if data != address_of_range(source, offset, bytes):
         read_range(source, offset, bytes, data)
     scale(stage_of(reduction[0], True, False), data, bytes)

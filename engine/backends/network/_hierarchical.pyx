@@ -20,12 +20,13 @@ from engine.backends._segment_lists cimport (
     append_segment, bytes_within, clear_list, extend_by_range, read_range, reset_lists, write_range,
 )
 from engine.backends.network._buffers cimport reserve, share_bytes, within
-from engine.backends.network._flat cimport ALL, after_chunk
+from engine.backends.network._flat cimport ALL
 
 
 cdef enum:
-    # This sets a least size for a share, since a small tensor is faster on one rail.
-    MOST_SHARES_IN_CHUNK = 32
+    # These set a least size for a share, since a small tensor is faster on one rail.
+    MOST_SHARES = 32
+    USUAL_CHUNK_BYTES = 1 << 20
     MOST_PHASES = 5
 
 
@@ -95,7 +96,7 @@ cdef int run_phases(
             self.local.wait_for(chunk.awaited)
             if phases[phase] != NULL:
                 phases[phase](self, chunk)
-        after_chunk(self.local.transport, 0 < newest < count)
+        self.local.transport.after_chunk(0 < newest < count)
     return 0
 
 
@@ -128,7 +129,7 @@ cdef SegmentList* widened(HierarchicalCollectives self, Chunk* chunk) except NUL
 
 cdef int64_t share_of(HierarchicalCollectives self, const Chunk* chunk) noexcept nogil:
     cdef int64_t bytes = self.width * chunk.bytes
-    cdef int64_t least = share_bytes(self.everyone.chunk, MOST_SHARES_IN_CHUNK)
+    cdef int64_t least = share_bytes(min(self.everyone.chunk, <int64_t>USUAL_CHUNK_BYTES), MOST_SHARES)
     cdef int64_t share = max(share_bytes(bytes, self.rails), least)
     return min(share if self.op.quantizer == NULL else in_whole_blocks(share), bytes)
 
@@ -232,7 +233,7 @@ cdef int broadcast_along_rail(HierarchicalCollectives self, Chunk* chunk) except
     list_shares(self, chunk, &self.op.receives[0], chunk.offset, inside.receives.data())
     inside.sends[0] = inside.receives[self.local_rank]
     if self.rail is not None:
-        self.rail.broadcast(&inside.sends[0], &inside.sends[0], self.root.host)
+        self.rail.broadcast(&inside.sends[0], &inside.sends[0], self.root.host, self.op.longest // self.rails)
     return 0 if self.own_host == self.root.host else submit(self, chunk)
 
 

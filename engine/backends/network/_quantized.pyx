@@ -14,7 +14,6 @@ from engine.backends._int8 cimport block_bytes, decode, encode
 from engine.backends._quantizer cimport BLOCK_BYTES, in_whole_blocks
 from engine.backends._reduction cimport stage_of
 from engine.backends.network._buffers cimport reserve, within
-from engine.backends.network._flat cimport after_chunk
 
 
 cdef enum:
@@ -49,7 +48,7 @@ cdef class QuantizedAllreduce:
                 self.send_sums(newest - 1)
             if newest > 1:
                 self.receive_sums(newest - 2)
-            after_chunk(self.transport, 0 < newest < chunks)
+            self.transport.after_chunk(0 < newest < chunks)
         return 0
 
     cdef int send_shares(self, int64_t index, Blocks blocks, int64_t count) except -1 nogil:

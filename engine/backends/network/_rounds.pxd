@@ -3,9 +3,20 @@ from libcpp.vector cimport vector
 
 from engine.backends._interface cimport Message, Operation
 from engine.backends._views cimport View
-from engine.backends.network._bruck cimport BruckAllgather
+from engine.backends.network._bruck cimport BruckAllgather, Entry
 from engine.backends.network._local_group cimport LocalGroup
 from engine.backends.network._transport cimport Transport
+
+
+cdef struct Header:  # it comes before each packet
+    uint64_t number  # of the round
+    int64_t bytes  # of the header and the packet together
+
+
+# What comes before the message of a rank that is alone on its host, so that it is sent from where it lies.
+cdef struct Prefix:
+    Header header
+    Entry entry
 
 
 # The state of step k of the allgather between hosts.
@@ -14,8 +25,6 @@ cdef cppclass Hop:
     int receive_peer  # the leader of the host 2^k behind
     int received  # the receives that have completed in this round
     uint64_t wakeup
-    int64_t sent_bytes
-    int64_t received_bytes
     vector[char] outgoing
     vector[char] incoming
 
@@ -27,11 +36,13 @@ cdef class Rounds:
     cdef bint is_leader
     cdef int64_t message_limit
     cdef vector[Hop] hops
+    cdef int64_t first_bytes  # what the first receive of a step has room for
     cdef bint has_posted_receives
     cdef uint64_t number  # counts the rounds, so that a peer that is out of step is noticed
-    cdef int sent  # the sends that have completed in this round
+    cdef int sends  # those that have been posted in this round
+    cdef int sent  # those that have completed
 
-    cdef vector[uint64_t] own
+    cdef vector[uint64_t] own  # a `Prefix` and the message
     cdef vector[Message] local_messages
     cdef vector[char] from_host
     cdef vector[char] everything

@@ -11,9 +11,6 @@ cdef class Group:
     cdef int size
 
     cdef int allgather(self, char* data, const int64_t* counts) except -1 nogil
-    cdef int alltoall(
-        self, const char* sent, const int64_t* sent_counts, char* received, const int64_t* received_counts
-    ) except -1 nogil
     cdef int broadcast(self, char* data, int64_t bytes, int root) except -1 nogil
     cdef int sum(self, char* data, int64_t bytes, const Reduction* reduction) except -1 nogil
 
@@ -22,7 +19,9 @@ cdef class Transport:
     cdef Fiber fiber
     cdef bint moved  # there has been progress since the fiber was last resumed
     cdef bint aborted
-    # It touches no buffer outside its own calls, so it can be given a tensor's own memory.
+    # It is a byte stream, whose two ends may divide the bytes into transfers differently. And it touches no
+    # buffer outside its own calls, so it can be given a tensor's own memory. Otherwise each send is a message
+    # for one receive, which may have room for more.
     cdef bint is_zero_copy
     cdef int64_t steps  # the rounds and operations that this rank has completed
 
@@ -35,6 +34,7 @@ cdef class Transport:
     cdef int close(self, bint unused, object buffers) except -1
 
     cdef int pause(self) except -1 nogil
+    cdef int after_chunk(self, bint more) except -1 nogil
     cdef int wait(self, const int* done, int count) except -1 nogil
 
 

@@ -17,11 +17,6 @@ cdef class Group:
         """This works in place: each member's own part is already at its offset in `data`."""
         raise NotImplementedError
 
-    cdef int alltoall(
-        self, const char* sent, const int64_t* sent_counts, char* received, const int64_t* received_counts
-    ) except -1 nogil:
-        raise NotImplementedError
-
     cdef int broadcast(self, char* data, int64_t bytes, int root) except -1 nogil:
         raise NotImplementedError
 
@@ -67,6 +62,11 @@ cdef class Transport:
             with gil:
                 raise ConnectionAbortedError
         return 0
+
+    cdef int after_chunk(self, bint more) except -1 nogil:
+        """Pause between chunks, so that other process sets and signal handlers can run."""
+        self.moved = True
+        return self.pause() if more else 0
 
     cdef int wait(self, const int* done, int count) except -1 nogil:
         while done[0] < count:

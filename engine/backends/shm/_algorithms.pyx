@@ -205,6 +205,8 @@ cdef int64_t swap_in_one_loop(Transfer* t) noexcept nogil:
         swap.kept = narrow_to_run(&t.operation.receives[own], start, &bytes)
         if swap.kept == swap.own:
             swap.kept = NULL
+        elif swap.received == swap.own:  # the loop would overwrite the input before it is kept
+            break
         bytes = swap_bytes(swap, bytes, t.has_large_result)
         t.bytes_read += bytes
         t.bytes_written += 0 if swap.next == NULL else bytes

@@ -13,7 +13,7 @@ from posix.uio cimport iovec
 from posix.unistd cimport getpid
 
 from engine.backends._interface cimport ALLTOALL, BLOCKED, BROADCAST, DONE, MOVED
-from engine.backends._segment_lists cimport Run, Segment, SegmentList, copy_range, run_at
+from engine.backends._segment_lists cimport Run, Segment, SegmentList, copy_range, overlaps, run_at
 from engine.backends._sync cimport load
 from engine.backends.shm._channel cimport all_published, buffer_at, inline_buffer, publish
 
@@ -174,15 +174,10 @@ cdef bint can_receive(SingleCopy* copy) noexcept nogil:
 
 cdef bint is_sent(SingleCopy* copy, Segment result) noexcept nogil:
     """Whether this rank sends any byte of the result. What it sends is contiguous."""
-    cdef char* start = result.view.data + result.first
-    cdef char* other
-    cdef Segment sent
     cdef int index
     for index in range(send_lists(copy) if is_sender(copy) else 0):
-        for sent in copy.operation.sends[index].segments:
-            other = sent.view.data + sent.first
-            if start < other + (sent.end - sent.start) and other < start + (result.end - result.start):
-                return True
+        if overlaps(&copy.operation.sends[index], result.view.data + result.first, result.end - result.start):
+            return True
     return False
 
 

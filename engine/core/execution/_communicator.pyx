@@ -42,8 +42,8 @@ cdef class Communicator:
         comm.backend.merge = merge_announcements
         limit = comm.backend.payload_limit or comm.announcer.record_limit
         comm.announcer.payload_rules = PayloadRules(
-            limit, comm.backend.allreduce_limit or limit, not comm.backend.forbids_payloads,
-            comm.backend.uses_addresses, fabric.rank,
+            limit, comm.backend.allreduce_limit or limit, comm.backend.scatter_limit or limit,
+            not comm.backend.forbids_payloads, comm.backend.uses_addresses, fabric.rank,
         )
         cdef int level = LEVELS.index(settings.simd)
         cdef Adasum adasum = Adasum()

@@ -30,7 +30,9 @@ cdef class Announcer:
         self.rank = rank
         self.record_limit = record_limit or max(min((1 << 20) // planner.size // 8 * 8, 16384), 512)
         self.sequence_limit = sequence_limit or self.record_limit // 32
-        self.payload_rules = PayloadRules(self.record_limit, self.record_limit, True, False, rank)
+        self.payload_rules = PayloadRules(
+            self.record_limit, self.record_limit, self.record_limit, True, False, rank
+        )
 
     cdef int64_t message_limit(self) noexcept nogil:
         cdef int64_t words = (self.planner.cache.capacity + 63) // 64

@@ -10,7 +10,7 @@
 
 from libc.stdint cimport int64_t
 
-from engine.backends._interface cimport ALLREDUCE, BROADCAST, REDUCESCATTER
+from engine.backends._interface cimport ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from engine.backends._reduction cimport ADASUM
 from engine.backends._views cimport View, read_view
 from engine.core.calls._request cimport Request, Tensor
@@ -20,6 +20,7 @@ from engine.core.negotiation._signature cimport BY_OWNER, Head, rows_vary
 cdef struct PayloadRules:
     int64_t limit  # in bytes
     int64_t allreduce_limit  # every rank reads all ranks' payloads, so this falls as the ranks grow
+    int64_t scatter_limit  # for an alltoall or a reducescatter
     bint may_reduce
     bint sends_addresses
     int global_rank
@@ -34,7 +35,8 @@ cdef inline int64_t write_payload(Request* request, PayloadRules rules, char* ta
     cdef const View* data = &tensor.output if tensor.layout else &tensor.input
     cdef int64_t counts = tensor.rows.size() * sizeof(int64_t) if rows_vary(request.kind) else 0
     cdef bint is_in_one_piece = not request.on_gpu and tensor.inputs.get() == NULL
-    cdef bint fits = counts + data.bytes <= rules.limit and is_in_one_piece
+    cdef int64_t limit = rules.scatter_limit if request.kind in (ALLTOALL, REDUCESCATTER) else rules.limit
+    cdef bint fits = counts + data.bytes <= limit and is_in_one_piece
     cdef size_t i
     if rows_vary(request.kind):
         if counts > rules.limit:

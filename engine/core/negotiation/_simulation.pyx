@@ -144,7 +144,7 @@ cdef class SimulatedHost:
     def receive(self, int step, bytes packet):
         cdef char* data = packet
         self.incoming[step].assign(data, data + len(packet))
-        self.allgather.unpack(&self.incoming[step], self.allgather.received_in(step))
+        self.allgather.unpack(self.incoming[step].data(), len(packet), self.allgather.received_in(step))
 
     def messages(self):
         cdef vector[Message] messages = vector[Message](self.allgather.members.size())

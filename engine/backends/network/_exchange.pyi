@@ -1,0 +1,3 @@
+# Only compiled code uses this module.
+
+class DirectExchange: ...
