@@ -288,6 +288,50 @@ def test_calls_on_one_tensor_take_effect_in_order_with_no_wait_between(job):
         assert torch.equal(gathered, torch.tensor([size**2.0] * 100 + [size**3.0] * 299_900).repeat(size))
 
 
+def test_calls_that_copy_their_input_or_write_late_keep_that_order_too(job):
+    """Rank 0 is late, so the others make the second call while the first is in flight."""
+
+    def bitwise_or(x):
+        return dist.all_reduce(x, ReduceOp.BOR, async_op=True)
+
+    calls = [
+        lambda x: dist.all_reduce(x, async_op=True),
+        lambda x: dist.all_to_all_single(x, x, async_op=True),
+        lambda x: dist.all_gather(list(x.chunk(3)), x[:2], async_op=True),
+        lambda x: dist.all_gather_into_tensor(x, x[1:3], async_op=True),
+        lambda x: dist.reduce_scatter_tensor(x[1:3], x, async_op=True),
+        bitwise_or,
+    ]
+
+    @job.run
+    def _(rank, size):
+        for first, second in [*((calls[0], each) for each in calls), *((bitwise_or, each) for each in calls)]:
+            tensor, expected = (values(rank, 6, dtype=torch.int64) << rank for _ in range(2))
+            first(expected).wait()
+            second(expected).wait()
+            time.sleep(0.02 * (rank == 0))
+            assert all(work.wait() for work in [first(tensor), second(tensor)])
+            assert torch.equal(tensor, expected)
+        sparse = torch.ones(2).to_sparse()
+        time.sleep(0.02 * (rank == 0))
+        assert all(work.wait() for work in [dist.all_reduce(sparse, async_op=True) for _ in range(2)])
+        assert sparse.to_dense().tolist() == [size * size] * 2
+
+
+@pytest.mark.parametrize("start", [0, 1, 200_000])
+def test_a_part_may_lie_anywhere_in_the_whole(job, start):
+    @job.run
+    def _(rank, size):
+        wholes = [torch.arange(size * 200_000) * size + each for each in range(size)]
+        parts = [each[start:][:200_000] for each in wholes]
+        whole = wholes[rank].clone()
+        dist.all_gather_into_tensor(whole, whole[start:][:200_000])
+        assert torch.equal(whole, torch.cat(parts))
+        whole = wholes[rank].clone()
+        dist.reduce_scatter_tensor(part := whole[start:][:200_000], whole)
+        assert torch.equal(part, sum(wholes).chunk(size)[rank])
+
+
 def test_splitting_and_a_monitored_barrier(job):
     @job.run
     def _(rank, size):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from engine.torch._aliasing import may_overlap
+from engine.torch.c10d._ordering import copy_of, wait_for_users
 from engine.torch.c10d._tensors import TENSORS
 from engine.training.adapter import Average, Max, Min, MismatchError, ProcessSet, Product, Sum, calls
 
@@ -55,9 +56,7 @@ def _pair(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[list[Ten
     The copy is needed because the engine reads and writes the tensors of a list directly.
     """
     written = {tensor.untyped_storage().data_ptr() for tensor in outputs}
-    read = [
-        each.detach().clone() if each.untyped_storage().data_ptr() in written else each for each in inputs
-    ]
+    read = [copy_of(each) if each.untyped_storage().data_ptr() in written else each for each in inputs]
     return read, list(outputs)
 
 
@@ -91,6 +90,7 @@ def _reduce_bits(
     flags: int, members: ProcessSet, tensors: Sequence[Tensor], op: Any, is_wanted: bool
 ) -> Started:
     """Gather all values and combine them on each rank, because the engine has no bitwise kernels."""
+    wait_for_users(tensors)
     own = _joined(tensors)
     if own.is_floating_point() or own.is_complex():
         raise ValueError(f"ReduceOp.{op_name(op)} is not defined on {own.dtype}")
@@ -124,7 +124,7 @@ def all_gather_single(
     pairs = []
     for given, output in zip(inputs, outputs, strict=True):
         _check_is_multiple("all_gather", "output", output, given, len(members.ranks))
-        pairs.append((given.detach().clone() if _is_misplaced(given, output, members) else given, output))
+        pairs.append((copy_of(given) if _is_misplaced(given, output, members) else given, output))
     return calls.allgather_evenly(TENSORS, flags | _INTO_GROUP, pairs, None, members), None
 
 
@@ -164,7 +164,7 @@ def reduce_scatter_single(
     pairs = []
     for given, output in zip(inputs, outputs, strict=True):
         _check_is_multiple("reduce_scatter", "input", given, output, len(members.ranks))
-        pairs.append((given.detach().clone() if _is_misplaced(output, given, members) else given, output))
+        pairs.append((copy_of(given) if _is_misplaced(output, given, members) else given, output))
     flags |= _INTO_GROUP
     return calls.reducescatter(TENSORS, flags, pairs, None, members, *_reduction(op)), None
 
@@ -188,7 +188,7 @@ def all_to_all_single(
     size = len(members.ranks)
     expected, counts = _elements(output, received, size), _elements(given, sent, size)
     if may_overlap(given, output):  # what arrives could overwrite what has yet to be sent
-        given = given.detach().clone()
+        given = copy_of(given)
     started = calls.alltoall(TENSORS, flags | _INTO, (given, output), None, members, counts)
     return started, functools.partial(_check_received, "all_to_all", members, expected)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from engine.torch._sparse import start_sparse_allreduce
 from engine.torch.c10d import _collectives as collectives
 from engine.torch.c10d._dynamo import hide_from_dynamo
+from engine.torch.c10d._ordering import late_writers, note_work, wait_for_users
 from engine.torch.c10d._tensors import TENSORS
 from engine.torch.c10d._work import Finished, Work, all_of, side_stream
 from engine.torch.c10d._world import World
@@ -73,7 +74,7 @@ class GroupMethods(_ProcessGroup):  # type: ignore[misc]
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, collectives.op_name(_op(opts, op)))
         # The usual blocking call goes straight to the core, since `_start` would cost more than the call.
-        if not getattr(opts, "asyncOp", True) and not tensor.is_meta:
+        if not getattr(opts, "asyncOp", True) and not tensor.is_meta and not late_writers:
             code = collectives.UNSCALED_OPS.get(opts.reduceOp.op.value)
             if code is not None:
                 calls.allreduce(TENSORS, _BLOCKING_IN_PLACE, tensor, None, self._members, None, code, 1, 1)
@@ -225,6 +226,8 @@ class GroupMethods(_ProcessGroup):  # type: ignore[misc]
         return work
 
     def _message(self, call: Callable[..., int], tensor: Tensor, rank: int, tag: int) -> Work:
+        if late_writers:
+            wait_for_users([tensor], late_writers)
         handle = call(TENSORS, calls.ASYNC | calls.FLAT, tensor, self._global(rank), tag, self._scope)
         finish, is_ready = (
             functools.partial(synchronize, handle),
@@ -232,6 +235,7 @@ class GroupMethods(_ProcessGroup):  # type: ignore[misc]
         )
         work = Work([tensor], finish, is_ready, gpu=tensor.get_device())
         work.sender = rank
+        note_work(work, [tensor], writes_late=False)
         with self._listing:
             if len(self._messages) % 64 == 63:
                 self._messages = [each for each in self._messages if not each.conclude_if_ready()]
@@ -256,6 +260,8 @@ class GroupMethods(_ProcessGroup):  # type: ignore[misc]
         self, opts: Any, tensors: Tensors, call: Callable[..., collectives.Started], *given: Any
     ) -> Work:
         is_async = getattr(opts, "asyncOp", True)
+        if late_writers:
+            wait_for_users(given, late_writers)
         try:
             started, conclude = call(calls.ASYNC if is_async else calls.BLOCKING, self._members, *given)
         except ValueError:
@@ -273,18 +279,23 @@ class GroupMethods(_ProcessGroup):  # type: ignore[misc]
                 conclude(result)
 
         is_ready = functools.partial(calls.is_finished, started)
-        return self._keep(Work(tensors, finish, is_ready, self._callbacks, _gpu_of(tensors, given)))
+        work = Work(tensors, finish, is_ready, self._callbacks, _gpu_of(tensors, given))
+        note_work(work, given, conclude is not None and call in (collectives.all_reduce, collectives.reduce))
+        return self._keep(work)
 
     def _allreduce_sparse(self, tensor: Tensor, op: str) -> Work:
         if op not in ("SUM", "AVG"):
             raise ValueError(f"sparse tensors can be reduced with SUM or AVG, not with {op}")
+        wait_for_users([tensor])
         handle, wait = start_sparse_allreduce(tensor, None, Sum if op == "SUM" else Average, self._members)
 
         def finish() -> None:
             tensor.copy_(wait().coalesce())
 
         is_ready = functools.partial(calls.is_finished, handle)
-        return self._keep(Work([tensor], finish, is_ready, self._callbacks, tensor.get_device()))
+        work = Work([tensor], finish, is_ready, self._callbacks, tensor.get_device())
+        note_work(work, [tensor], writes_late=False)  # only another sparse allreduce can use the tensor
+        return self._keep(work)
 
     def _keep(self, work: Work) -> Work:
         with self._listing:

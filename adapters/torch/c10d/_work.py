@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -64,6 +64,7 @@ class Work(_Work):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.sender = -1
+        self.arguments: Iterable[Any] = ()  # of its call, until it is concluded
         self._tensors = list(tensors)
         self._finish, self._is_ready, self._callbacks = finish, is_ready, callbacks
         self._finishing = threading.Lock() if finish else None
@@ -105,7 +106,7 @@ class Work(_Work):  # type: ignore[misc]
                 self._error = error
             if self._gpu >= 0:
                 self._event = stream_object(self._gpu).record_event()
-            self._finish = None
+            self._finish, self.arguments = None, ()
         return True
 
     def conclude_on_side_stream(self) -> None:
