@@ -1,8 +1,10 @@
 """The functions of `bare.c`, for a job of two ranks."""
 
 import ctypes
+import functools
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +38,8 @@ class Bare:
 
     def allreduce(self, tensor: Any) -> None:
         self._library.allreduce(*self._shared, ctypes.c_void_p(tensor.data_ptr()), ctypes.c_long(len(tensor)))
+
+    def copier(self, function: str, count: int, *arrays: Any) -> Callable[[], object]:
+        """Return a call of `copy_once` or `copy_twice`, whose arguments are already converted."""
+        pointers = [ctypes.c_void_p(None if each is None else each.ctypes.data) for each in arrays]
+        return functools.partial(getattr(self._library, function), *self._shared, *pointers, ctypes.c_long(count))

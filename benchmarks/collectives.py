@@ -20,7 +20,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from harness import OURS, Case, report, start
+from harness import OURS, Case, after_writing, report, start
 
 # Each size's bytes, and the calls in a sample. The smallest has one element for each rank.
 SIZES = {"4 B": (0, 100), "64 KiB": (1 << 16, 100), "1 MiB": (1 << 20, 40), "64 MiB": (1 << 26, 2)}
@@ -55,15 +55,6 @@ def into(count: int, call: Callable[[Any], None]) -> Call:
         return kept
 
     return run_with_tensor if options.equal_work else run
-
-
-def after_writing(array: Any, call: Call) -> Call:
-    def run() -> Any:
-        numpy.multiply(array, one, array)
-        return call()
-
-    one = numpy.ones((), array.dtype)
-    return run
 
 
 def compared(

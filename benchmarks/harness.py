@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from engine.diagnostics.bench._report import duration
 
@@ -33,6 +34,18 @@ class Case:
 
     def among(self, *names: str) -> "Case":
         return replace(self, contenders={name: self.contenders[name] for name in names})
+
+
+def after_writing(array: Any, call: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a call that first writes the array again, with the same values."""
+    import numpy
+
+    def run() -> Any:
+        numpy.multiply(array, one, array)
+        return call()
+
+    one = numpy.ones((), array.dtype)
+    return run
 
 
 def isolate() -> None:
