@@ -42,4 +42,5 @@ class Bare:
     def copier(self, function: str, count: int, *arrays: Any) -> Callable[[], object]:
         """Return a call of `copy_once` or `copy_twice`, whose arguments are already converted."""
         pointers = [ctypes.c_void_p(None if each is None else each.ctypes.data) for each in arrays]
-        return functools.partial(getattr(self._library, function), *self._shared, *pointers, ctypes.c_long(count))
+        call = getattr(self._library, function)
+        return functools.partial(call, *self._shared, *pointers, ctypes.c_long(count))

@@ -15,6 +15,7 @@ SMALL = {"ENGINE_CHUNK_BYTES": 2048}
 JOBS = {
     "2": ("shm", 2, SMALL | {"ENGINE_NON_TEMPORAL": 0, "ENGINE_SINGLE_COPY": 0}),
     "2-non-temporal": ("shm", 2, SMALL | {"ENGINE_NON_TEMPORAL": 1, "ENGINE_SINGLE_COPY": 0}),
+    "2-long-payloads": ("shm", 2, {"ENGINE_NON_TEMPORAL": 0}),
     "3-single-copy": ("shm", 3, SMALL | {"ENGINE_SINGLE_COPY": 1}),
     "gloo-2": ("gloo", 2, {"ENGINE_CHUNK_BYTES": 200_000}),
     "mpich-3": ("mpich", 3, {"ENGINE_DETERMINISTIC": 1}),
@@ -93,7 +94,7 @@ def test_allgather_into_an_output_that_holds_the_input_at_another_ranks_place(jo
 def test_payloads_on_either_side_of_their_limits(job):
     @job.run
     def _(rank, size):
-        for length in (4094, 4096, 4097, 10_920, 10_923, 16_384, 16_385):
+        for length in (4094, 4096, 4097, *range(5624, 5640), 10_920, 10_923, 16_384, 16_385):
             for seed in range(2):
                 arrays = [sample([seed, each], (length,)) for each in range(size)]
                 own, total, name = arrays[rank], reduce(arrays, engine.Sum), str(length)

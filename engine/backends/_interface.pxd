@@ -70,12 +70,13 @@ cdef class Backend:
     cdef bint forbids_payloads
     cdef bint uses_network
     cdef bint uses_addresses  # those of an `Operation`
-    cdef int64_t payload_limit  # if not 0, messages have that much more room, for a tensor to travel in
-    cdef int64_t allreduce_limit  # if not 0, a larger allreduce is faster as an operation
-    cdef int64_t scatter_limit  # the same for an alltoall or a reducescatter
+    # By `Kind`, the most bytes of a tensor that may travel in a round's message; or 0 for the core's choice.
+    # Messages have room for the largest of these, beyond the limit that `connect` was given.
+    cdef int64_t[5] payload_limits
     cdef Merge merge  # if the core sets this, a round may deliver merged messages in place of the given ones
 
     cdef char* send_buffer(self) noexcept nogil
+    cdef char* long_send_buffer(self) noexcept nogil
     cdef int post(self, int64_t bytes) except -1 nogil
     cdef int round_opened(self) except -1 nogil
     cdef int collect(self, Message* messages) except -1 nogil

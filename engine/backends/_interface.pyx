@@ -20,6 +20,10 @@ cdef class Backend:
         """Return where to write this rank's next message. It has `message_limit` bytes, aligned to 8."""
         return NULL
 
+    cdef char* long_send_buffer(self) noexcept nogil:
+        """The same for a message whose payload makes it longer than the limit that `connect` was given."""
+        return self.send_buffer()
+
     cdef int post(self, int64_t bytes) except -1 nogil:
         """Enter the next round with the message that is in the send buffer."""
         raise NotImplementedError

@@ -8,7 +8,8 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from engine.backends._interface cimport (
-    BLOCKED, DONE, MOVED, NO_FAILURE, Backend, Fabric, Message, Operation, PeerFailure,
+    ALLGATHER, ALLREDUCE, BLOCKED, BROADCAST, DONE, MOVED, NO_FAILURE, Backend, Fabric, Message, Operation,
+    PeerFailure,
 )
 from engine.backends.network._flat cimport FlatCollectives
 from engine.backends.network._hierarchical cimport HierarchicalCollectives
@@ -25,8 +26,7 @@ cdef enum:
     MOST_CHUNK_BYTES = 16 << 20
     # A few members may send this much in a round, all together, and so save a message's latency.
     PAYLOAD_BYTES = 128 << 10
-    # Where a payload sends more bytes than the operation would, it stays this small.
-    SMALL_PAYLOAD_BYTES = 16 << 10
+    MOST_PAYLOAD_MEMBERS = 7
 
 
 @cython.final
@@ -120,6 +120,15 @@ cdef int64_t chunk_for(int64_t hosts) noexcept:
     return min(max(hosts * CHUNK_BYTES_FOR_HOST, <int64_t>LEAST_CHUNK_BYTES), <int64_t>MOST_CHUNK_BYTES)
 
 
+cdef int64_t allow_long_payloads(Backend backend) noexcept:
+    """They are for the collectives in which every member needs all that is sent. Returns their limit."""
+    cdef int64_t limit = PAYLOAD_BYTES // backend.size // 8 * 8
+    backend.payload_limits[<int>ALLGATHER] = backend.payload_limits[<int>BROADCAST] = limit
+    if backend.size == 2:
+        backend.payload_limits[<int>ALLREDUCE] = limit
+    return limit
+
+
 cdef class NetworkFabric(Fabric):
     """A process set that lies on one host gets that host's shared-memory back end."""
 
@@ -169,11 +178,9 @@ cdef class NetworkFabric(Fabric):
         cdef NetworkBackend backend = NetworkBackend()
         backend.rank = ranks.index(self.rank)
         backend.size = len(ranks)
-        if not is_hierarchical and len(ranks) * SMALL_PAYLOAD_BYTES < PAYLOAD_BYTES:
-            backend.payload_limit = PAYLOAD_BYTES // len(ranks) // 8 * 8
-            backend.allreduce_limit = backend.payload_limit if len(ranks) == 2 else SMALL_PAYLOAD_BYTES
-            backend.scatter_limit = SMALL_PAYLOAD_BYTES
-        backend.message_limit = message_limit = message_limit + backend.payload_limit
+        if not is_hierarchical and len(ranks) <= MOST_PAYLOAD_MEMBERS:
+            message_limit += allow_long_payloads(backend)
+        backend.message_limit = message_limit
         backend.transport = transport
         backend.uses_network = True
         backend.everyone = FlatCollectives(

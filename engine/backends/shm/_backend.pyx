@@ -40,7 +40,7 @@ cdef class ShmBackend(Backend):
     cdef Transfer transfer
     cdef SingleCopy single_copy
     # A peer that reads a cache line may take it away, so a rank reads its own message from this private copy.
-    # Where ranks outnumber cores, messages are too long to be copied, and this is empty.
+    # A message that does not fit is written in place. Where ranks outnumber cores, all are.
     cdef vector[char] own_message
     cdef int64_t own_bytes
     cdef bint written  # this rank has published the transfer's current step
@@ -52,13 +52,14 @@ cdef class ShmBackend(Backend):
         }
 
     cdef char* send_buffer(self) noexcept nogil:
-        if self.own_message.empty():
-            return <char*>(control_block(&self.channel, self.rank) + 1)
-        return self.own_message.data()
+        return self.long_send_buffer() if self.own_message.empty() else self.own_message.data()
+
+    cdef char* long_send_buffer(self) noexcept nogil:
+        return <char*>(control_block(&self.channel, self.rank) + 1)
 
     cdef int post(self, int64_t bytes) except -1 nogil:
         cdef ControlBlock* block = control_block(&self.channel, self.rank)
-        if not self.own_message.empty():
+        if bytes <= <int64_t>self.own_message.size():
             memcpy(block + 1, self.own_message.data(), bytes)
         block.bytes = self.own_bytes = bytes
         publish(&self.channel, True)
@@ -78,7 +79,7 @@ cdef class ShmBackend(Backend):
             return 0
         for rank in range(self.size):
             block = control_block(&self.channel, rank)
-            if rank == self.rank:
+            if rank == self.rank and self.own_bytes <= <int64_t>self.own_message.size():
                 messages[rank] = Message(self.send_buffer(), self.own_bytes)
             else:
                 messages[rank] = Message(<char*>(block + 1), min(block.bytes, self.message_limit))
@@ -176,7 +177,8 @@ cdef class ShmFabric(Fabric):
     cpdef Backend connect(self, list ranks, int64_t message_limit, int64_t number, bint is_pair):
         cdef int size = len(ranks)
         cdef Tuning tuning = tune(&self.host, size, is_pair)
-        message_limit += tuning.payload_limit
+        cdef int64_t private_bytes = 0 if tuning.is_oversubscribed else message_limit
+        message_limit += max(tuning.payload_limits)
         cdef int64_t control_bytes = round_up(sizeof(ControlBlock) + message_limit, 128) + INLINE_BYTES
         cdef int64_t buffer_bytes = tuning.buffer_bytes
         cdef int64_t identities_at = 2 * size * (buffer_bytes + control_bytes)
@@ -189,12 +191,12 @@ cdef class ShmFabric(Fabric):
         cdef int64_t offset = self.first_segment + load(&backend.segment.end) - bytes
         backend.mapping = Mapping(self.file.fileno(), offset, bytes)
         backend.transfer.tuning = tuning
-        backend.payload_limit, backend.allreduce_limit = tuning.payload_limit, tuning.most_read_by_all
+        backend.payload_limits = tuning.payload_limits
         backend.ranks = ranks
         backend.rank = backend.channel.rank = ranks.index(self.rank)
         backend.size = backend.channel.size = size
         backend.message_limit = message_limit
-        backend.own_message.resize(0 if tuning.is_oversubscribed else message_limit)
+        backend.own_message.resize(private_bytes)
         backend.channel.buffers = backend.mapping.data
         backend.channel.buffer_bytes = buffer_bytes
         backend.channel.control_blocks = backend.mapping.data + 2 * size * buffer_bytes

@@ -20,7 +20,7 @@ cdef struct Host:
 
 cdef struct Tuning:
     int64_t buffer_bytes
-    int64_t payload_limit
+    int64_t[5] payload_limits  # as in `Backend`
     int64_t most_read_by_all  # the largest reduction in which every rank reads all inputs
     bint is_oversubscribed
     # A buffer is written with non-temporal stores if both the chunk and the operation have these sizes.

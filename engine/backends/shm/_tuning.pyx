@@ -2,7 +2,7 @@
 
 from libc.stdint cimport INT64_MAX
 
-from engine.backends._interface cimport ALLGATHER, ALLTOALL, BROADCAST
+from engine.backends._interface cimport ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
 from engine.backends._mapping cimport round_up
 from engine.backends._processor cimport has_cache_per_core_group
 from engine.backends._sync cimport load, replace
@@ -57,8 +57,7 @@ cdef Tuning tune(const Host* host, int size, bint is_pair) noexcept:
     tuning.is_oversubscribed = host.is_oversubscribed
     tuning.most_read_by_all = READ_ALL_EXTRA_BYTES // (size - 2) if size > 2 else INT64_MAX
     choose_stores(host, size, &tuning)
-    if host.is_oversubscribed and not is_pair and not host.chunk_bytes:  # this saves a context switch
-        tuning.payload_limit = min(<int64_t>128 * KIB, 1024 * KIB // size // 8 * 8)
+    choose_payloads(host, size, is_pair, &tuning)
     choose_single_copies(host, size, &tuning)
     return tuning
 
@@ -69,7 +68,7 @@ cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
     Ranks that share a core share its caches too, so they keep to cached stores where the data fits.
     """
     tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = INT64_MAX
-    tuning.least_non_temporal_operation = tuning.payload_limit = 0
+    tuning.least_non_temporal_operation = 0
     tuning.times_stores = False
     if host.non_temporal == 1:
         tuning.least_non_temporal_chunk = tuning.least_non_temporal_result = 0
@@ -80,7 +79,22 @@ cdef void choose_stores(const Host* host, int size, Tuning* tuning) noexcept:
             if host.is_oversubscribed:
                 tuning.least_non_temporal_operation = tuning.least_non_temporal_result
             else:
-                tuning.payload_limit, tuning.times_stores = tuning.least_non_temporal_chunk, True
+                tuning.times_stores = True
+
+
+cdef void choose_payloads(const Host* host, int size, bint is_pair, Tuning* tuning) noexcept:
+    """A payload saves a step, which may cost a context switch, but it is written with ordinary stores."""
+    cdef bint may_grow = not is_pair and not host.chunk_bytes
+    cdef int64_t limit = tuning.least_non_temporal_chunk if tuning.times_stores else 0
+    cdef int kind
+    if host.is_oversubscribed and may_grow:
+        limit = min(<int64_t>128 * KIB, 1024 * KIB // size // 8 * 8)
+    for kind in range(<int>BARRIER):
+        tuning.payload_limits[kind] = limit
+    if size > 2:
+        tuning.payload_limits[<int>ALLREDUCE] = max(min(limit or 16 * KIB, tuning.most_read_by_all), 1)
+    elif may_grow and not limit:  # the root then writes its next broadcast while its peer reads the last
+        tuning.payload_limits[<int>BROADCAST] = 64 * KIB
 
 
 cdef void choose_single_copies(const Host* host, int size, Tuning* tuning) noexcept:

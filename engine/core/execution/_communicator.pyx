@@ -12,7 +12,7 @@ from libcpp.unordered_map cimport unordered_map
 
 from engine.backends._adasum cimport Adasum
 from engine.backends._gpu cimport GpuBackend
-from engine.backends._interface cimport BLOCKED, IDLE, MOVED, Fabric
+from engine.backends._interface cimport BARRIER, BLOCKED, IDLE, MOVED, Fabric
 from engine.backends._reduction cimport FLOAT64, SUM
 from engine.backends._sync cimport exchange, release, store
 from engine.core.execution._kernels cimport make_reduction
@@ -40,11 +40,11 @@ cdef class Communicator:
         comm.announcer = Announcer(comm.planner, ranks.index(fabric.rank))
         comm.backend = fabric.connect(ranks, comm.announcer.message_limit(), number, is_pair)
         comm.backend.merge = merge_announcements
-        limit = comm.backend.payload_limit or comm.announcer.record_limit
-        comm.announcer.payload_rules = PayloadRules(
-            limit, comm.backend.allreduce_limit or limit, comm.backend.scatter_limit or limit,
-            not comm.backend.forbids_payloads, comm.backend.uses_addresses, fabric.rank,
-        )
+        cdef PayloadRules* rules = &comm.announcer.payload_rules
+        for kind in range(<int>BARRIER):
+            rules.limits[kind] = comm.backend.payload_limits[kind] or rules.limits[kind]
+        rules.may_reduce, rules.global_rank = not comm.backend.forbids_payloads, fabric.rank
+        rules.sends_addresses = comm.backend.uses_addresses
         cdef int level = LEVELS.index(settings.simd)
         cdef Adasum adasum = Adasum()
         adasum.inner, adasum.summing = comm.backend, make_reduction(level, FLOAT64, SUM, 1, 1, len(ranks))
@@ -126,7 +126,9 @@ cdef class Communicator:
             # Announcing the same again is of use only if a peer has opened a round with something new.
             if not self.announcer.prepare() and not self.backend.round_opened():
                 return BLOCKED
-            self.backend.post(self.announcer.compose(self.backend.send_buffer()))
+            self.backend.post(
+                self.announcer.compose(self.backend.send_buffer(), self.backend.long_send_buffer())
+            )
             self.posted = True
             release[int](&self.in_round, True)
             status = MOVED

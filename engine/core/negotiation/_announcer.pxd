@@ -41,5 +41,5 @@ cdef class Announcer:
     cdef int64_t message_limit(self) noexcept nogil
     cdef bint is_idle(self) noexcept nogil
     cdef int prepare(self) except -1 nogil
-    cdef int64_t compose(self, char* message) except -1 nogil
+    cdef int64_t compose(self, char* message, char* long_message) except -1 nogil
     cdef int apply_plan(self) except -1 nogil

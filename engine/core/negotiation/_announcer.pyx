@@ -14,7 +14,7 @@ from engine.core.negotiation._announcement cimport (
     CALL_SITE, DESCRIBE, JOINED, WAITING, Header, RecordHead, RecordType, lowest_bit,
 )
 from engine.core.negotiation._cache cimport NO_SLOT, SLOT_BITS, serial_of
-from engine.core.negotiation._payload cimport write_payload
+from engine.core.negotiation._payload cimport PayloadTarget, write_payload
 from engine.core.negotiation._planner cimport NOBODY, Plan, Step
 from engine.core.negotiation._signature cimport NAMED_FORMS, is_unnamed, sequence_of, set_any_sequence_key
 
@@ -30,9 +30,8 @@ cdef class Announcer:
         self.rank = rank
         self.record_limit = record_limit or max(min((1 << 20) // planner.size // 8 * 8, 16384), 512)
         self.sequence_limit = sequence_limit or self.record_limit // 32
-        self.payload_rules = PayloadRules(
-            self.record_limit, self.record_limit, self.record_limit, True, False, rank
-        )
+        self.payload_rules.limits = [self.record_limit] * 5
+        self.payload_rules.may_reduce, self.payload_rules.global_rank = True, rank
 
     cdef int64_t message_limit(self) noexcept nogil:
         cdef int64_t words = (self.planner.cache.capacity + 63) // 64
@@ -53,8 +52,8 @@ cdef class Announcer:
         self.overdue.clear()
         return self.has_update or not self.records.empty()
 
-    cdef int64_t compose(self, char* message) except -1 nogil:
-        """Write the announcement, and return its length."""
+    cdef int64_t compose(self, char* message, char* long_message) except -1 nogil:
+        """Write the announcement, and return its length. One past `message_limit` is in the second buffer."""
         cdef Header* header = <Header*>message
         cdef uint64_t* words = <uint64_t*>(header + 1)
         cdef uint32_t count = write_words(self, words)
@@ -62,9 +61,13 @@ cdef class Announcer:
         cdef char* rest = <char*>(words + count + sequences)
         cdef Request* only = only_request(self, words, count)
         cdef int64_t length = min(<int64_t>(self.records.size() - self.records_sent), self.record_limit)
+        cdef PayloadTarget to
         header[0] = Header(self.first_word, count, sequences, 0)
         if only != NULL:
-            length = header.payload_bytes = write_payload(only, self.payload_rules, rest)
+            to = PayloadTarget(rest, message + self.message_limit() - rest, long_message + (rest - message))
+            length = header.payload_bytes = write_payload(only, &self.payload_rules, to)
+            if length > to.room and long_message != message:
+                memcpy(long_message, message, rest - message)
         elif length:
             memcpy(rest, self.records.data() + self.records_sent, length)
             self.records_sent += length

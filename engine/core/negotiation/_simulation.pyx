@@ -77,7 +77,7 @@ cdef class SimulatedRank:
         if self.announcer.is_idle() or not self.announcer.prepare() and not round_opened:
             return None
         cdef vector[uint64_t] words = vector[uint64_t](self.announcer.message_limit() // 8 + 1)
-        cdef int64_t length = self.announcer.compose(<char*>words.data())
+        cdef int64_t length = self.announcer.compose(<char*>words.data(), <char*>words.data())
         assert length <= self.announcer.message_limit()
         return (<char*>words.data())[:length]
 
