@@ -15,6 +15,7 @@ SUITES := $(addprefix suite-,jax tensorflow mxnet-1 gpu-check keras-on-torch ray
 EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-extended keras-extended mxnet-2 gpu-benchmarks)
 # The demo reduces PyTorch's tensors on one host's CPUs, which takes about half of the compiled modules.
 NOT_FOR_DEMO := backends/(gloo|mpi|nccl|network)/|adapters/(mxnet|tensorflow)/|/xla/_(execution|handlers)|/_(simulation|tls)
+COLLECTIVES := allreduce allgather broadcast alltoall reducescatter
 SIDE_BY_SIDE := --keep-going --no-print-directory --output-sync
 WHERE_PRESENT = python tests/support/requirements.py $@
 
@@ -134,11 +135,13 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	! command -v micromamba > /dev/null || $(HOROVOD)
 	python benchmarks/peers.py --by-distance --samples 3 --passes 12
 	python benchmarks/limits.py --by-distance --samples 5 --passes 14
+	python benchmarks/limits.py --samples 10 --passes 4 --fresh allgather alltoall broadcast
 	.venv/mpich/bin/python benchmarks/peers.py --samples 5
 	.venv/intel-mpi/bin/python benchmarks/peers.py --samples 5
 	python benchmarks/collectives.py --by-distance --samples 5 --passes 10
 	python benchmarks/collectives.py --samples 5 --passes 4 --fresh "out of" allgather broadcast alltoall reducescatter
-	python benchmarks/collectives.py --samples 5 --over-mpi allreduce allgather broadcast alltoall reducescatter
+	for over in --over-tcp "--over-tcp --ranks 4" "--over-tcp --over-mpi" --over-mpi; do \
+		python benchmarks/collectives.py --samples 5 --passes 4 $$over $(COLLECTIVES) || exit; done
 	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 9 || exit; done
 	for ranks in 2 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --equal-work "4 B" || exit; done
 	tests/support/only-loopback engine bench --plot build/bench.svg \
@@ -155,7 +158,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	python benchmarks/tcp.py --samples 5 --tls
 	python benchmarks/scale.py
 	python benchmarks/traffic.py
-	python benchmarks/link.py
+	python benchmarks/link.py --mbit 2000
 	python benchmarks/int8.py
 	python benchmarks/learning.py --plot build/learning.svg
 	python benchmarks/detection.py
