@@ -311,6 +311,20 @@ def test_a_parameter_may_move_to_another_optimizer_after_backward(job):
         assert [kept.item(), moved.item()] == pytest.approx([-sum(k**2 for k in range(size)) / size] * 2)
 
 
+def test_a_parameter_that_is_removed_after_backward_keeps_its_gradient(job):
+    @job.run
+    def _(rank, size):
+        kept, removed = (torch.zeros(1, requires_grad=True) for _ in range(2))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([kept, removed], lr=1), shard_state=True)
+        for parameters in ([kept], [kept, removed]):
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["params"] = [kept, removed]
+            (kept + removed).backward()
+            optimizer.param_groups[0]["params"] = parameters
+            optimizer.step()
+        assert removed.item() == pytest.approx(-2)
+
+
 def test_two_optimizers_that_share_parameters(job):
     @job.run
     def _(rank, size):

@@ -158,6 +158,23 @@ def test_a_sum_that_moves_to_another_optimizer_is_not_summed_again(pair):
             new.step()
 
 
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_sum_that_a_removed_parameter_has_kept_is_not_summed_again(pair, is_cleared):
+    @pair.run
+    def _(rank, size):
+        kept, moved, _, old, _, _ = two_optimizers(op=hvd.Sum)
+        for step in range(3):
+            old.param_groups[0]["params"] = [kept] if step == 1 else [kept, moved]
+            if is_cleared and step:
+                moved.grad.zero_()
+            kept.grad = None
+            (kept + moved).backward()
+            is_refused = step == 2 and not is_cleared
+            with pytest.raises(RuntimeError, match="is already reduced") if is_refused else nullcontext():
+                old.step()
+        assert moved.item() == (-4 if is_cleared else -2)
+
+
 @pytest.mark.parametrize("clearing", ["none", "in place", "to None"])
 def test_a_discarded_gradient_that_zero_grad_has_missed_is_never_used(pair, clearing):
     @pair.run

@@ -17,8 +17,8 @@ import weakref
 
 from torch.utils.hooks import unserializable_hook
 
+from engine.torch import _left_behind
 from engine.torch._compiler import not_compiled
-from engine.torch._discarded import discarded_error, note_discarded
 from engine.torch._parameters import note_changes
 from engine.torch._passes import NO_TASK, call_at_end, current_task
 from engine.torch._sums import forget_sums, is_old_sum, is_unchanged_sum, note_sums, old_sum_message
@@ -150,9 +150,12 @@ cdef class Reducer(ParameterTable):
     def _start_pass(self):
         self.stop_guards()
         hooked = set(self._hooks) if self._sums else None
-        self.drop_unless_sent(self.refresh())
+        if removed := self.refresh():
+            self.drop_unless_sent(removed)
+            if self._sums:
+                self._leave_sums_behind([self._records[index] for index in removed if index in hooked])
         self._old_sums = self._find_old_sums(hooked) if self._sums else []
-        self._resume_owned_gradients()
+        self._resume_owned_gradients(self._records)
         self._is_in_pass = True
 
     def _find_old_sums(self, hooked):
@@ -173,10 +176,10 @@ cdef class Reducer(ParameterTable):
     def _counts_sums(self):
         return self._sums and self.communicates and self._lost is None
 
-    def _resume_owned_gradients(self):
+    def _resume_owned_gradients(self, records):
         """Scale each gradient that only this rank has kept, so that averaging it again leaves it as it is."""
         cdef ParameterRecord record
-        for record in self._records:
+        for record in records:
             if record.owned is not None:
                 (reference, ranks), record.owned = record.owned, None
                 if (grad := reference()) is not None and grad is record.parameter.grad:
@@ -262,8 +265,8 @@ cdef class Reducer(ParameterTable):
         hooked = set(self._hooks) if self._sums else None
         has_changed = bool(self.refresh()) or self._has_spare_keys
         error = self._take_guard_error(is_wanted=True) or self._old_sum_error(hooked)
-        error = error or discarded_error(self._named_and_listed())
-        self._resume_owned_gradients()
+        error = error or self._left_behind_error()
+        self._resume_owned_gradients(self._records)
         try:
             indices = self.tracker.finish(self, outcome)
             error = error or self._move_error(indices)
@@ -277,11 +280,26 @@ cdef class Reducer(ParameterTable):
             raise error
         if self._sums:
             note_sums(each.parameter.grad for each in reduced)
+        if self._sums and has_changed:
+            self._leave_sums_behind(reduced)
         return reduced
 
-    def _named_and_listed(self):
+    def _left_behind_error(self):
+        if not (_left_behind.discarded or _left_behind.sums):
+            return None
         listed = set(map(id, self._listed()))
-        yield from ((key, each) for key, each in self.named() if id(each) in listed)
+        for key, parameter in self.named():
+            if id(parameter) in listed and _left_behind.discarded.has(parameter.grad):
+                return RuntimeError(_left_behind.discarded_message(key))
+            if id(parameter) in listed and self._sums and _left_behind.sums.has(parameter.grad):
+                return RuntimeError(old_sum_message(key))
+
+    def _leave_sums_behind(self, records):
+        """Keep watching the sums of those of the records that this optimizer no longer lists."""
+        listed = set(map(id, self._listed()))
+        for record in records:
+            if id(record.parameter) not in listed and is_old_sum(record.parameter.grad):
+                _left_behind.sums.add(record.parameter, record.parameter.grad)
 
     def _old_sum_error(self, hooked):
         """A parameter that has come since the last pass may bring a sum that another optimizer has made."""
@@ -320,7 +338,7 @@ cdef class Reducer(ParameterTable):
         listed = set(map(id, self._listed()))
         for record in self._sent:
             if record.sent is not None and id(record.parameter) not in listed:
-                note_discarded(record.parameter, record.sent)
+                _left_behind.discarded.add(record.parameter, record.sent)
 
     def _may_have_been_sent_elsewhere(self):
         """Whether another rank may have sent gradients, although this rank reached only shared parameters.

@@ -24,7 +24,7 @@ class ShardedReducer(Reducer):
     shards: Shards
     _reduced: list[ParameterRecord]  # those that have an owner and got a gradient in the last window
     _sent_to: Owners  # where those gradients went. Loading a state deals the parameters anew.
-    are_spent = False  # a step has used those gradients, and the program may have cleared them
+    _are_spent = False  # a step has used those gradients, and the program may have cleared them
 
     def attach(self, wrapper: torch.optim.Optimizer) -> None:
         """This changes the wrapped optimizer for good, so it comes after all arguments are accepted."""
@@ -61,7 +61,7 @@ class ShardedReducer(Reducer):
         self._deal()
         reduced = super().finish(outcome)
         self._reduced = [each for each in reduced if id(each.parameter) in self._sent_to]
-        self.are_scattered, self.are_spent = True, False
+        self.are_scattered, self._are_spent = True, False
         self.follow_owners()
         return reduced
 
@@ -96,7 +96,7 @@ class ShardedReducer(Reducer):
     @not_compiled
     def gather_gradients(self) -> None:
         """Give every rank all reduced gradients. A sparse one is on every rank already."""
-        if not self.are_scattered or self.are_spent:
+        if not self.are_scattered or self._are_spent:
             return
         for record in self._reduced:
             record.owned = None
@@ -185,6 +185,12 @@ class ShardedReducer(Reducer):
             self._require_same_origin()
             self.follow_owners()
             self.shards.drop_other_shares()
+
+    @not_compiled
+    def end_update(self) -> None:
+        """No hook will tell when a pass adds to the gradient of a parameter that has been removed."""
+        self._are_spent = True
+        self._resume_owned_gradients(set(self._reduced).difference(self._records))
 
     def _require_same_origin(self) -> None:
         count = self.shards.loaded_count()

@@ -86,7 +86,7 @@ class Sharded(Distributed):
             self._serve_step_hooks(stack)
             yield
             reducer.gather_weights()
-            reducer.are_spent = True
+            reducer.end_update()
             if self._skipping:  # a closure may have made another pass
                 self._require_reduced()
 
