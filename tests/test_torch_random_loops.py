@@ -1,6 +1,7 @@
 """Random training loops give the result of one process, or an error that says what to do.
 
 LOOPS sets their number, and LOOPS_SEED the seed of the first. A failure prints the loop's actions.
+With LOOPS_EDITS=1, the only thing that they dare is to edit optimizers in mid-step, and they do that often.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from support.sharpness import SharpnessAware, SharpnessAwareInOne, ascend, liste
 pytestmark = pytest.mark.slow
 
 LOOPS, FIRST = int(os.environ.get("LOOPS", 120)), int(os.environ.get("LOOPS_SEED", 0))
+EDITS_OFTEN = os.environ.get("LOOPS_EDITS") == "1"
 BLOCKS = 5
 NAMED_ERRORS = (
     "more than backward_passes_per_step|was changed while it was being reduced|was read before it was reduced"
@@ -54,6 +56,8 @@ class Loop:
     def choose(self, what, *choices, daring=()):
         """A daring choice may be refused."""
         is_daring = self.is_daring and daring and self.random.random() < 0.2
+        if EDITS_OFTEN:
+            is_daring = "move" in daring and self.random.random() < 0.4
         self.is_sound &= not is_daring
         choice = self.random.choice(daring if is_daring else choices)
         self.actions.append(f"{what}={choice}{'!' * bool(is_daring)}")
