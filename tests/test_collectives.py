@@ -19,6 +19,7 @@ SMALL = {"ENGINE_CHUNK_BYTES": 6000, "ENGINE_CACHE_CAPACITY": 3}
 WINDOWS = {"ENGINE_CHUNK_BYTES": 30_000}
 DIRECT = {"ENGINE_SINGLE_COPY": 1, "ENGINE_NON_TEMPORAL": 1}
 EXACT = {"ENGINE_DETERMINISTIC": 1}
+A_CORE_EACH = {"TESTS_CORES": 8}  # as on most real hosts
 JOBS = {
     "shm-1": ("shm", 1, {}),
     "shm-2": ("shm", 2, {}),
@@ -26,6 +27,8 @@ JOBS = {
     "shm-3-tiny": ("shm", 3, TINY | {"ENGINE_SIMD": "baseline"}),
     "shm-2-direct": ("shm", 2, DIRECT),
     "shm-4": ("shm", 4, {}),
+    "shm-3-cores": ("shm", 3, A_CORE_EACH),
+    "shm-8-cores": ("shm", 8, A_CORE_EACH),
     "shm-3-small-direct": ("shm", 3, SMALL | DIRECT),
     "shm-8": ("shm", 8, {}),
     "gloo-2": ("gloo", 2, {}),
@@ -35,6 +38,7 @@ JOBS = {
     "openmpi-3-small": ("openmpi", 3, SMALL),
     "mpich-3": ("mpich", 3, {}),
     "gloo-2x2": ("gloo", "aabb", DIRECT),
+    "gloo-uneven-cores": ("gloo", "abaab", A_CORE_EACH),
     "gloo-uneven-small": ("gloo", "abacb", SMALL),
     "mpich-uneven-exact": ("mpich", "aab", EXACT),
     "openmpi-2x2-small": ("openmpi", "abba", SMALL),
@@ -47,7 +51,8 @@ JOBS = {
     "staged-2-small": ("staged", 2, WINDOWS),
 }
 # `make test` leaves these out, since others are much like them.
-EXTENDED = "shm-4", "gloo-4", "openmpi-2", "mpich-3", "nccl-1", "nccl-2-small-exact"
+EXTENDED = {"shm-4", "shm-8-cores", "gloo-4", "gloo-uneven-cores", "openmpi-2", "mpich-3"}
+EXTENDED |= {"nccl-1", "nccl-2-small-exact"}
 
 
 @pytest.fixture(

@@ -17,6 +17,7 @@ JOBS = {
     "2-non-temporal": ("shm", 2, SMALL | {"ENGINE_NON_TEMPORAL": 1, "ENGINE_SINGLE_COPY": 0}),
     "2-long-payloads": ("shm", 2, {"ENGINE_NON_TEMPORAL": 0}),
     "3-single-copy": ("shm", 3, SMALL | {"ENGINE_SINGLE_COPY": 1}),
+    "4-cores": ("shm", 4, {"TESTS_CORES": 4}),
     "gloo-2": ("gloo", 2, {"ENGINE_CHUNK_BYTES": 200_000}),
     "mpich-3": ("mpich", 3, {"ENGINE_DETERMINISTIC": 1}),
 }

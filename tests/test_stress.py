@@ -1,6 +1,5 @@
 """A seeded mix of everything at once, under each way of waiting."""
 
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +8,8 @@ import numpy as np
 import pytest
 
 import engine
-from engine.core.session import _fabrics
-from engine.net import _rendezvous
 from support.backends import job_on
+from support.ranks import pretend_cores
 from support.reference import assert_same
 
 pytestmark = pytest.mark.slow
@@ -46,11 +44,6 @@ def mix(thread, rank, process_set, steps):
             while own.random() < 0.5 and not engine.poll(handle):
                 time.sleep(0.0002)
             assert_same(engine.synchronize(handle), expected)
-
-
-def pretend_cores(cores):
-    os.sched_getaffinity = lambda process: set(range(64))
-    _rendezvous.usable_cores = _fabrics.usable_cores = lambda affinity: cores
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("shm", 3), ("gloo", "aab")])

@@ -160,8 +160,10 @@ def test_a_compiled_function_that_calls_backward(pair, shard_state):
 def test_compiled_autograd_is_refused(pair):
     @pair.run
     def _(rank, size):
+        from torch._dynamo import config  # it cannot be pickled with this function
+
         model, _optimizer, *_ = twins(nn.Linear(4, 1))
-        with torch._dynamo.config.patch(compiled_autograd=True):
+        with config.patch(compiled_autograd=True):
             backward = torch.compile(lambda: model(torch.ones(4)).sum().backward(), backend="eager")
             with pytest.raises(RuntimeError, match="does not work with compiled autograd"):
                 backward()

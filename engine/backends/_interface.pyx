@@ -17,7 +17,7 @@ cdef class Backend:
         return {}
 
     cdef char* send_buffer(self) noexcept nogil:
-        """Return where to write this rank's next message. It has `message_limit` bytes, aligned to 8."""
+        """Return where to write this rank's next message, aligned to 8. `connect` was given its size."""
         return NULL
 
     cdef char* long_send_buffer(self) noexcept nogil:

@@ -206,6 +206,8 @@ def serve(path, init):
     faulthandler.register(_SHOW_STACKS)
     pipe = Client(path)
     pipe.send(rank)
+    if "TESTS_CORES" in os.environ:
+        pretend_cores(int(os.environ["TESTS_CORES"]))
     if init == "1":
         engine.init()
     for count in itertools.count():
@@ -223,6 +225,15 @@ def serve(path, init):
             outcome = False, traceback.format_exc()
         with suppress(ConnectionError):  # the test may have lost interest
             pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+def pretend_cores(cores):
+    """Make the next `init()` choose the algorithms of a machine that has this many."""
+    from engine.core.session import _fabrics
+    from engine.net import _rendezvous
+
+    os.sched_getaffinity = lambda process: set(range(64))
+    _rendezvous.usable_cores = _fabrics.usable_cores = lambda affinity: cores
 
 
 def counters():

@@ -59,7 +59,7 @@ cdef class ShmBackend(Backend):
 
     cdef int post(self, int64_t bytes) except -1 nogil:
         cdef ControlBlock* block = control_block(&self.channel, self.rank)
-        if bytes <= <int64_t>self.own_message.size():
+        if 0 < bytes <= <int64_t>self.own_message.size():
             memcpy(block + 1, self.own_message.data(), bytes)
         block.bytes = self.own_bytes = bytes
         publish(&self.channel, True)
