@@ -16,6 +16,7 @@ EXTENDED_SUITES := $(addprefix suite-,sanitized tensorflow-oldest extended jax-e
 # The demo reduces PyTorch's tensors on one host's CPUs, which takes about half of the compiled modules.
 NOT_FOR_DEMO := backends/(gloo|mpi|nccl|network)/|adapters/(mxnet|tensorflow)/|/xla/_(execution|handlers)|/_(simulation|tls)
 COLLECTIVES := allreduce allgather broadcast alltoall reducescatter
+RENO := --over-tcp --reno
 SIDE_BY_SIDE := --keep-going --no-print-directory --output-sync
 WHERE_PRESENT = python tests/support/requirements.py $@
 
@@ -134,13 +135,13 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	ci/setup-variant mpich intel-mpi jax mxnet-1 mxnet-2 tensorflow
 	! command -v micromamba > /dev/null || $(HOROVOD)
 	python benchmarks/peers.py --by-distance --samples 3 --passes 12
-	python benchmarks/limits.py --by-distance --samples 5 --passes 14
+	python benchmarks/limits.py --by-distance --samples 5 --passes 10
 	python benchmarks/limits.py --samples 10 --passes 4 --fresh allgather alltoall broadcast
 	.venv/mpich/bin/python benchmarks/peers.py --samples 5
 	.venv/intel-mpi/bin/python benchmarks/peers.py --samples 5
-	python benchmarks/collectives.py --by-distance --samples 5 --passes 10
+	python benchmarks/collectives.py --by-distance --samples 5 --passes 8
 	python benchmarks/collectives.py --samples 5 --passes 4 --fresh "out of" allgather broadcast alltoall reducescatter
-	for over in --over-tcp "--over-tcp --ranks 4" "--over-tcp --over-mpi" --over-mpi; do \
+	for over in --over-tcp "$(RENO)" "$(RENO) --ranks 4" "$(RENO) --over-mpi" --over-mpi; do \
 		python benchmarks/collectives.py --samples 5 --passes 4 $$over $(COLLECTIVES) || exit; done
 	for ranks in 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --samples 9 || exit; done
 	for ranks in 2 3 4 8; do python benchmarks/collectives.py --ranks $$ranks --equal-work "4 B" || exit; done
@@ -159,7 +160,7 @@ bench:  # every figure of docs/performance.md, but for those of `make soak`
 	python benchmarks/scale.py
 	python benchmarks/traffic.py
 	python benchmarks/link.py --mbit 2000
-	python benchmarks/int8.py
+	for mbit in 1000 10000; do python benchmarks/int8.py --mbit $$mbit || exit; done
 	python benchmarks/learning.py --plot build/learning.svg
 	python benchmarks/detection.py
 	python benchmarks/recovery.py

@@ -1,7 +1,7 @@
 """Time the other collectives, the half types and out-of-place calls in turn with MPI.
 
     python benchmarks/collectives.py [--ranks 2] [--samples 15] [--reuse] [--equal-work] [--over-mpi]
-        [--over-tcp] [--fresh] [CASE ...]
+        [--over-tcp [--reno]] [--fresh] [CASE ...]
 
 A size is that of the larger of a rank's input and output. Horovod's calls return a new tensor, so MPI gets a
 new array for each result too. With --reuse it writes into the same one every time. With --equal-work it does
@@ -10,8 +10,9 @@ a broadcast's root hears from all ranks, in a barrier. With --fresh each call of
 its input again, as a program would have. Without that, a rank that reads a peer's input finds it in its own
 cache, from the call before. An allreduce in place writes its input anyway.
 
-With --over-tcp both contenders use TCP on loopback, as they would use a network between hosts. With
---over-mpi the engine uses its MPI back end, in place of its own shared memory or TCP.
+With --over-tcp both contenders use TCP on loopback, as they would use a network between hosts. With --reno
+their network namespace uses that congestion control, in place of the machine's. With --over-mpi the engine
+uses its MPI back end, in place of its own shared memory or TCP.
 """
 
 import functools
@@ -186,7 +187,7 @@ def with_goal(what: str, label: str) -> Case:
 
 
 if __name__ == "__main__":
-    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi", "--over-tcp", "--fresh")
+    options = start(__doc__, "--reuse", "--equal-work", "--over-mpi", "--over-tcp", "--reno", "--fresh")
     import numpy
     import torch
     from mpi4py import MPI

@@ -120,9 +120,14 @@ def start(description: str, *flags: str) -> argparse.Namespace:
     options = parser.parse_args()
     if options.by_distance and options.ranks != 2:
         parser.error("--by-distance needs 2 ranks")
+    over_tcp, reno = getattr(options, "over_tcp", False), getattr(options, "reno", False)
+    if reno and not over_tcp:
+        parser.error("--reno needs --over-tcp")
     if "BENCHMARK_STORE" not in os.environ:
-        if over_tcp := getattr(options, "over_tcp", False):
+        if over_tcp:
             isolate()
+        if reno:
+            Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
         sys.exit(launch(options.ranks, over_tcp))
     from mpi4py import MPI
 
