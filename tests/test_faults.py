@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 import engine
+from engine.net._link_thread import LinkThread
+from engine.net._protocol import LinkError
 from support.backends import OVER_TCP, job_on
 from support.ranks import GONE, Job, heap_in_use
 
@@ -100,6 +102,27 @@ def test_a_rank_killed_in_the_middle_of_a_transfer(backend, ranks, victim):
         assert job.run(check, timeout=30, may_die=True) == [
             GONE if rank == victim else None for rank in range(size)
         ]
+
+
+@pytest.mark.parametrize(("culprit", "words"), [(1, "rank 1 has died"), (2, "rank 2 cannot be reached")])
+def test_a_rank_that_refuses_a_connection_is_named_only_if_no_other_has_failed(culprit, words):
+    """It may have heard of that failure first, and have shut down because of it."""
+
+    def check(rank, size):
+        async def refuse(*_):
+            if culprit == 1:
+                threading.Timer(0.03, os.kill, (processes[1], signal.SIGKILL)).start()
+            raise LinkError("it refused the connection")
+
+        engine.barrier()
+        if rank == 0:
+            LinkThread.connect = refuse
+        call = engine.barrier if rank else lambda: engine.recv_(np.ones(3), 2)
+        assert_lost(culprit, words, call)
+
+    with job_on("gloo", 3) as job:
+        processes = job.run(lambda rank, size: os.getpid())
+        job.run(check, timeout=20, may_die=True)
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])

@@ -20,6 +20,9 @@ from engine.net._protocol import LinkError, SecurityError
 from engine.net._tcp_link import TcpLink
 
 _CONTROL = -1  # stands for the control channel where a transport's number is expected
+# A rank that refuses a connection may have shut down because another has failed. The control channels get this
+# long to bring that news, so that the right rank is named.
+_DIAGNOSIS_SECONDS = 0.5
 
 
 class ConnectionManager:
@@ -143,5 +146,7 @@ class ConnectionManager:
     async def _mark_gone(self, rank: int, kind: FailureKind) -> None:
         """Pending connections are awaited first, since the rank may have sent all that we need on them."""
         self._control_ready[rank].set()
+        if kind == FailureKind.UNREACHABLE:
+            await asyncio.sleep(_DIAGNOSIS_SECONDS)
         await asyncio.gather(*self._connecting[rank])
         self._network.mark_gone(rank, kind)
