@@ -20,8 +20,8 @@ from engine.net._protocol import LinkError, SecurityError
 from engine.net._tcp_link import TcpLink
 
 _CONTROL = -1  # stands for the control channel where a transport's number is expected
-# A rank that refuses a connection may have shut down because another has failed. The control channels get this
-# long to bring that news, so that the right rank is named.
+# A rank that refuses a connection may have shut down because another has failed. The control channels get
+# this long to bring that news, so that the right rank is named.
 _DIAGNOSIS_SECONDS = 0.5
 
 
