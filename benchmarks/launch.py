@@ -49,6 +49,7 @@ if HOROVOD.exists():
 def seconds_to_result(launcher: list[Path | str], program: str) -> float:
     folder = Path(launcher[0]).parent
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or a checkout's modules are compiled in every job
     command = [*launcher, "-c", f"{program}; print(f'sum={{float(x[0])}}', flush=True)"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as job:

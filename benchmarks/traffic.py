@@ -58,6 +58,8 @@ def report() -> None:
         for name, case in calls_with_results(nbytes // 4).items():
             steps, *moved = count_traffic(*case)
             cells = [f"{each / nbytes:9.2f} B{-(-each // CACHE_LINE_BYTES):>8} lines" for each in moved]
+            if not any(moved):
+                cells = ["  (it travels with its announcement)"]
             if engine.rank() == 0:
                 print(f"{engine.size():>3} ranks  {name:<14}{label:>7}{steps:>5} steps", *cells)
 
