@@ -122,7 +122,7 @@ $(PYTHONS): python-%:
 	ci/setup dist
 	ci/conda-env $@ python=$* $(TORCH) scikit-learn tqdm pytest pytest-timeout psutil ml_dtypes
 	ci/dist dist build/$@/bin/python
-	TORCH_TESTS="$(addprefix tests/test_,arrays.py torch_collectives.py torch_optimizer.py torch_unusual_loops.py) $(LEFT_OUT)" \
+	TORCH_TESTS="$(addprefix tests/test_,arrays.py torch_collectives.py torch_optimizer.py torch_unusual_loops.py torch_changing_parameters.py) $(LEFT_OUT)" \
 		ci/dist-check dist build/$@/bin/python
 
 demo:
