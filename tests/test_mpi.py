@@ -7,6 +7,7 @@ import pytest
 
 import engine
 from support.certificates import tls_variables
+from support.loopback import ONLY_LOOPBACK
 from support.programs import output_of, run
 from support.ranks import MPI_LIBRARIES, Job
 
@@ -127,3 +128,38 @@ def test_the_launcher_of_another_mpi_is_noticed():
         "import engine; engine.init()",
     )
     assert "start the job with the mpirun of the MPI that mpi4py uses (Open MPI)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "prefix"),
+    [
+        ("openmpi", "env PRTE_MCA_prte_tmpdir_base=$1/$value unshare --pid --mount-proc --fork"),
+        *((library, ONLY_LOOPBACK[0]) for library in MPI_LIBRARIES),
+    ],
+    ids=["openmpi-containers", *(f"{library}-tests" for library in MPI_LIBRARIES)],
+)
+def test_two_jobs_whose_launchers_have_the_same_process_id_keep_apart(library, prefix, tmp_path):
+    """That happens to two containers that share /dev/shm, and to two tests that run side by side."""
+    (tmp_path / "program.py").write_text("""if 1:
+        import pathlib, sys, time, numpy, engine
+        folder, value = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+        engine.init()
+        (folder / f"{value}.started").touch()
+        while len(list(folder.glob("*.started"))) < 2:
+            time.sleep(0.01)
+        sums = {engine.allreduce(numpy.array([value]), op=engine.Sum).item() for _ in range(100)}
+        sys.stdout.write(f"{value} gives {sums}\\n")""")
+    job = f"timeout -k 1 30 {prefix} $0 -m engine run --mpi -np 2 $0 $1/program.py $1 $value"
+    script = f"for value in 1 5; do mkdir $1/$value; {job} & done; wait"
+    output = output_of(
+        *ONLY_LOOPBACK, "sh", "-c", script, MPI_LIBRARIES[library][0], tmp_path, ENGINE_BACKEND="mpi"
+    )
+    assert (output.count("1 gives {2}"), output.count("5 gives {10}")) == (2, 2), output
+
+
+def test_the_users_choice_of_open_mpis_shared_memory_holds():
+    python = MPI_LIBRARIES["openmpi"][0]
+    program = "import engine; engine.init(); print(open('/proc/self/maps').read())"
+    command = [*ONLY_LOOPBACK, python, "-m", "engine", "run", "--mpi", "-np", "2", python, "-c", program]
+    assert "/sm_segment." not in output_of(*command)
+    assert "/sm_segment." in output_of(*command, OMPI_MCA_shmem="mmap")

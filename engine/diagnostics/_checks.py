@@ -103,7 +103,9 @@ def _mpi_library() -> CheckResult:
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }
-    return _test_backend([mpiexec, "-n", "2"], "mpi", _mpi.HOW_TO_INSTALL, **permissions)
+    return _test_backend(
+        [mpiexec, "-n", "2"], "mpi", _mpi.HOW_TO_INSTALL, **permissions, **_mpi.PREFER_SYSTEM_V
+    )
 
 
 def _nccl() -> CheckResult:

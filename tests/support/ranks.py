@@ -41,6 +41,9 @@ MPI_LIBRARIES = {  # a Python whose mpi4py uses it, and its launcher
             "--mca",
             "btl",
             "self,sm",
+            "--mca",  # By default, two jobs that run side by side may get the same files in /dev/shm.
+            "shmem",
+            "sysv",
         ],
     ),
     "mpich": (VENV / "mpich/bin/python", [VENV / "mpich/bin/mpiexec", "-iface", "lo"]),
