@@ -12,11 +12,14 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from unittest import mock
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import numpy as np
 
 import engine
+from support.ranks import pretend_cores
 
 SIZES = {"64 KiB": 1 << 16, "4 MiB": 1 << 22}
 CACHE_LINE_BYTES = 64
@@ -52,8 +55,8 @@ def count_traffic(call: Callable[[], np.ndarray], expected: np.ndarray) -> np.nd
 
 
 def report() -> None:
-    with mock.patch("engine.net._rendezvous.usable_cores", return_value=int(os.environ["HOROVOD_SIZE"])):
-        engine.init()
+    pretend_cores(int(os.environ["HOROVOD_SIZE"]))
+    engine.init()
     for label, nbytes in SIZES.items():
         for name, case in calls_with_results(nbytes // 4).items():
             steps, *moved = count_traffic(*case)

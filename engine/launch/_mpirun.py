@@ -87,7 +87,8 @@ def _set_ssh_arguments(environment: dict[str, str], ssh: SshOptions, *variables:
 def _for_open_mpi(
     environment: dict[str, str], hosts: Hosts, ssh: SshOptions, options: MpirunOptions, is_5_or_later: bool
 ) -> list[str]:
-    environment.update(_mpi.PREFER_SYSTEM_V | environment)
+    for name, value in _mpi.PREFER_SYSTEM_V.items():
+        environment.setdefault(name, value)
     # Variables are forwarded by name, so that no value is on the command line.
     forwarded = [name for name in environment if name.isidentifier() and is_forwarded(name)]
     words = [
