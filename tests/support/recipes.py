@@ -18,9 +18,14 @@ from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
 
 import engine
 
+# A DDP model that is freed after destroy_process_group() joins Gloo's threads while it holds the GIL, which
+# one of them may still need. So a model is kept until its process ends, in os._exit().
+MODELS = []
+
 
 def train(program):
     model = runpy.run_path(str(program), run_name="__main__")["model"]
+    MODELS.append(model)
     outcome = {
         "weights": [each.detach() for each in model.parameters()],
         "size": dist.get_world_size(),
